@@ -1,0 +1,26 @@
+"""A linear classifier over one stage's hashed features."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from accfilter.features import Stage
+from accfilter.features.hashing import Hashed, gram_value
+
+
+class Linear:
+    def __init__(self, stage: Stage, weights: NDArray[np.floating], bias: float) -> None:
+        self.stage = stage
+        # Rounded as the model file stores them, so that saving a model changes no score.
+        self.weights = weights.astype(np.float16).astype(np.float32)
+        self.bias = bias
+        self._weight_at = self.weights.data.__getitem__  # For a few slots this beats numpy.
+
+    def margin(self, features: Hashed) -> float:
+        """Return this stage's own log-odds. Where nothing is known they are even."""
+        tokens, grams = features
+        if not tokens and not len(grams):
+            return 0.0
+        margin = self.bias + self.stage.token_value * sum(map(self._weight_at, tokens))
+        if len(grams):
+            margin += float(self.weights.take(grams).sum()) * gram_value(len(grams))
+        return margin

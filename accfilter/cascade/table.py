@@ -1,0 +1,69 @@
+"""The budget→γ table: a policy for every budget, in steps of 0.001, for each of several Δ."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from accfilter.cascade.search import Floats, Grid
+
+STEPS = 1000
+BUDGETS = np.arange(STEPS + 1) / STEPS
+
+
+class Policy(NamedTuple):
+    """When to stop early. Refusal floors are not here, so that no budget can change them."""
+
+    accept_below: tuple[float, ...]
+    suspect_from: tuple[float, ...]
+    """At or above this the message is likely spam, and is tagged or deferred."""
+    error: float
+    mean_cost: float
+
+
+@dataclass(frozen=True)
+class BudgetTable:
+    policies: Sequence[Policy]
+    deltas: tuple[float, ...]
+    """In rising order. The last is infinite: its rows hold the budget for every single message."""
+    rows: NDArray[np.uint16]
+    """Indexes into `policies`, by Δ and budget."""
+    default_delta: float
+
+    @property
+    def idle(self) -> Policy:
+        return self.policies[self.rows.item(0, STEPS)]
+
+    def policy(self, budget: float, delta: float | None = None) -> Policy:
+        row = self.deltas.index(self.default_delta if delta is None else delta)
+        return self.policies[self.rows.item(row, min(max(int(budget * STEPS + 1e-6), 0), STEPS))]
+
+    @classmethod
+    def from_grid(
+        cls, grid: Grid, errors: Floats, deltas: Sequence[float], default: float
+    ) -> Self:
+        """Tabulate a grid. Its first policy is the idle one, and fills every row that affords it.
+
+        `errors` are the plain error rates to show, where the grid weighs some mistakes more.
+        """
+        idle = 0
+        ordered = tuple(sorted({*deltas, default, np.inf}))
+        chosen = np.array(
+            [
+                np.where(
+                    grid.guarded_cost(delta)[idle] <= BUDGETS + 1e-9,
+                    idle,
+                    grid.best_for_budgets(BUDGETS, delta),
+                )
+                for delta in ordered
+            ]
+        )
+        used, rows = np.unique(chosen, return_inverse=True)
+        policies = []
+        for policy in used:
+            low, high = grid.thresholds(policy).T.tolist()
+            error, cost = float(errors[policy]), float(grid.mean_cost[policy])
+            policies.append(Policy(tuple(low), tuple(high), error, cost))
+        return cls(policies, ordered, rows.reshape(chosen.shape).astype(np.uint16), default)

@@ -1,0 +1,163 @@
+"""Reading settings. Flags override `ACCFILTER_*` variables, which override the YAML file.
+
+Each value remembers where it came from, so that an error can name the line, variable or flag.
+"""
+
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from accfilter.config.settings import Section, Settings
+from accfilter.errors import ConfigError
+
+SYSTEM_FILE = Path("/etc/accfilter/accfilter.yaml")
+_MAX_DEPTH = 6
+
+Key = tuple[str | int, ...]
+
+
+def fields(kind: type[Section] = Settings, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Yield every setting under its dotted name."""
+    for name, field in kind.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from fields(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def variable_for(name: str) -> str:
+    return "ACCFILTER_" + name.replace(".", "_").upper()
+
+
+def find_file(named: Path | None) -> Path | None:
+    if named is None and (from_environment := os.environ.get("ACCFILTER_CONFIG")):
+        return Path(from_environment)
+    return named or (SYSTEM_FILE if os.path.exists(SYSTEM_FILE) else None)
+
+
+def load_settings(file: Path | None = None, flags: Mapping[str, Any] | None = None) -> Settings:
+    """Validate the three layers. Flags that are None or empty were not given."""
+    origins: dict[Key, str] = {}
+    tree = _read_file(file, origins) if file else {}
+    folder = file.absolute().parent if file else Path()
+    folders = dict.fromkeys((str(key[-1]) for key in origins), folder)
+
+    def override(name: str, value: Any, origin: str) -> None:
+        *sections, last = key = tuple(name.split("."))
+        branch = tree
+        for section in sections:
+            if not isinstance(branch.get(section), dict):
+                branch[section] = {}
+            branch = branch[section]
+        branch[last] = value
+        for stale in [known for known in origins if known[: len(key)] == key]:
+            del origins[stale]
+        origins[key] = origin
+        folders.pop(last, None)
+
+    for name, _ in fields():
+        if text := os.environ.get(variable_for(name)):
+            is_mapping = text.lstrip().startswith("{")
+            value = _parse(text, variable_for(name), {}) if is_mapping else text
+            override(name, value, variable_for(name))
+    for name, value in (flags or {}).items():
+        if value is not None and value != ():
+            override(name, value, "--" + name.replace("_", "-"))
+    try:
+        return Settings.model_validate(tree, context=folders)
+    except ValidationError as error:
+        raise ConfigError("\n".join(_explain(e, origins) for e in error.errors())) from None
+
+
+def _read_file(file: Path, origins: dict[Key, str]) -> dict[str, Any]:
+    try:
+        tree = _parse(file.read_bytes(), str(file), origins)
+    except OSError as error:
+        raise ConfigError(f"cannot read the config file {file}: {error.strerror}") from None
+    if tree is not None and not isinstance(tree, dict):
+        raise ConfigError(f"{file}: expected lines of 'key: value', such as 'mode: observe'")
+    return tree or {}
+
+
+def _parse(source: bytes | str, name: str, origins: dict[Key, str]) -> Any:
+    try:
+        documents = [
+            tree
+            for node in yaml.compose_all(source, yaml.SafeLoader)
+            if (tree := _plain(node, (), name, origins)) is not None
+        ]
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        hint = "indent with spaces" if "\\t" in str(error.problem) else (
+            "check the indentation, and quote values that start with [, * or @"
+        )
+        where = f"{name}, line {mark.line + 1}" if mark else name
+        raise ConfigError(f"{where}: not valid YAML ({error.problem}); {hint}") from None
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(f"{name}: not YAML text ({cause}); save it as UTF-8") from None
+    if len(documents) > 1:
+        raise ConfigError(f"{name}: holds several YAML documents; remove the '---' between them")
+    return documents[0] if documents else None
+
+
+def _plain(node: yaml.Node, key: Key, name: str, origins: dict[Key, str]) -> Any:
+    """Turn nodes into dicts, lists and strings. YAML's own typing reads `no` and `0660` wrongly."""
+    if len(key) > _MAX_DEPTH:
+        raise ConfigError(f"{name}, line {node.start_mark.line + 1}: nested too deeply")
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value.strip()
+    is_mapping = isinstance(node, yaml.MappingNode)
+    children: dict[Any, Any] = {}
+    for index, child in enumerate(node.value):
+        label_node, value_node = child if is_mapping else (child, child)
+        label = str(label_node.value) if is_mapping else index
+        where = f"{name}, line {label_node.start_mark.line + 1}"
+        if (*key, label) in origins:
+            raise ConfigError(f"{where}: {label!r} is already set at {origins[*key, label]}")
+        origins[*key, label] = where
+        children[label] = _plain(value_node, (*key, label), name, origins)
+    if is_mapping:
+        # An empty value means the default. An unknown key stays, to be reported.
+        return {k: v for k, v in children.items() if v is not None or not _is_known((*key, k))}
+    return [value for value in children.values() if value is not None]
+
+
+def _is_known(key: Key) -> bool:
+    dotted = ".".join(map(str, key))
+    return any(f"{name}.".startswith(f"{dotted}.") for name, _ in fields())
+
+
+def _explain(error: ErrorDetails, origins: dict[Key, str]) -> str:
+    key = tuple(part for part in error["loc"] if part != "[key]")
+    where = next((origins[key[:n]] for n in range(len(key), 0, -1) if key[:n] in origins), None)
+    name = ".".join(part for part in key if isinstance(part, str))
+    if error["type"] == "extra_forbidden":
+        problem = f"unknown key {name!r}; the nearest valid key is {_nearest(name)!r}"
+    elif error["type"] == "value_error":
+        problem = f"{name}: " * bool(name) + error["msg"].removeprefix("Value error, ")
+    elif error["type"] in ("model_type", "dict_type"):
+        problem = f"{name} needs indented lines of 'key: value' under it"
+    else:
+        expectation = error["msg"].removeprefix("Input ").partition(", unable to")[0]
+        problem = f"{name} {expectation.replace('tuple', 'list')}, not {error['input']!r:.60}"
+    return f"{where}: {problem}" if where else problem
+
+
+def _nearest(wrong: str) -> str:
+    names = [name for name, _ in fields()]
+    names += sorted({name.partition(".")[0] for name in names if "." in name})
+
+    def likeness(name: str) -> float:
+        whole = difflib.SequenceMatcher(None, wrong.lower(), name).ratio()
+        is_misplaced = name.rpartition(".")[2] == wrong.rpartition(".")[2]
+        return whole + 0.3 * is_misplaced
+
+    return max(names, key=likeness)

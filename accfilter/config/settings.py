@@ -1,0 +1,172 @@
+"""Every setting, defined once. The reference in the manual is generated from these definitions."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from accfilter.config import values
+from accfilter.config.values import Count, Endpoint, FilePath, Mode, Networks, Positive, Share, Size
+
+_MEGABYTE = 1024 * 1024
+
+
+def setting(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+def section(kind: type[Section]) -> Any:
+    return Field(default_factory=kind)
+
+
+class Rules(Section):
+    networks: Networks = setting((), "Client addresses or networks.")
+    senders: values.Mailboxes = setting((), "Envelope senders.")
+    domains: values.Domains = setting((), "Envelope senders' domains, with their subdomains.")
+    recipients: values.Recipients = setting((), "Recipients, or their domains.")
+
+
+class Load(Section):
+    lowest_budget: Share = setting(0.15, "Load never takes the budget below this.")
+    calm_depth: Count = setting(40, "Own backlog, in messages, up to which the budget is full.")
+    full_depth: Count = setting(120, "Own backlog at which the budget is at its lowest.")
+    shed_depth: Count = setting(
+        200, "Own backlog from which new mail follows `on_failure` without being scored."
+    )
+    postfix_queue: str | None = setting(
+        None,
+        "Postfix's queue directory, or `postqueue` to run `postqueue -j`. Its incoming and "
+        "active queues then lower the budget too.",
+    )
+    calm_queue: Count = setting(200, "Postfix queue length up to which the budget is full.")
+    full_queue: Count = setting(2000, "Postfix queue length at which the budget is at its lowest.")
+    queue_poll_seconds: Positive = setting(2, "How often to read Postfix's queue.")
+    adapt_delta: bool = setting(
+        True, "Move between the table's Δ rows so that realised cost stays within the budget."
+    )
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if not self.calm_depth < self.full_depth <= self.shed_depth:
+            raise ValueError("calm_depth must be below full_depth, and that at most shed_depth")
+        if self.calm_queue >= self.full_queue:
+            raise ValueError("calm_queue must be below full_queue")
+        return self
+
+
+class Limits(Section):
+    message_size: Size = setting(50 * _MEGABYTE, "The largest message that the proxy takes.")
+    recipients: Count = setting(10_000, "Recipients of one message at the proxy.")
+    connections: Count = setting(4000, "Open connections in one worker.")
+    connections_per_client: Count = setting(50, "From one address, in the front placement only.")
+    idle_seconds: Positive = setting(300, "How long a client of the proxy may stay silent.")
+    session_seconds: Positive = setting(3600, "How long a proxy connection may last in all.")
+    relay_seconds: Positive = setting(90, "How long the next hop may take over one step.")
+    buffered_bytes: Size = setting(
+        64 * _MEGABYTE, "Mail held in memory by one worker. Beyond it, mail is spooled to disk."
+    )
+    spooled_bytes: Size = setting(4096 * _MEGABYTE, "Mail spooled to disk by one worker.")
+    shutdown_seconds: Positive = setting(30, "How long SIGTERM waits for open transactions.")
+
+
+class Storage(Section):
+    history_days: Positive = setting(30, "How long verdicts are kept.")
+
+
+def _default_state_dir() -> Path:
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(home, "accfilter")
+
+
+class Settings(Section):
+    model: values.ModelPath = setting(Path("starter"), "The model file, or `starter`.")
+    mode: Mode = setting(
+        Mode.OBSERVE,
+        "`observe` adds only our header; `tag` also flags spam; `enforce` also refuses and defers.",
+    )
+    recipient_modes: dict[values.Recipient, Mode] = setting(
+        {}, "Another mode for a recipient or a domain."
+    )
+    allow_starter: bool = setting(False, "Let the starter model tag and refuse. For trials only.")
+    refuse_at: Literal["earliest", "rcpt"] = setting(
+        "earliest", "Reply at the stage that decided (`earliest`), or no sooner than `rcpt`."
+    )
+    on_failure: Literal["accept", "defer"] = setting(
+        "accept", "When we cannot score a message: `accept` it marked as unscored, or `defer` it."
+    )
+    defer_new_senders: bool = setting(
+        False,
+        "Defer a never-seen sender instead of refusing it before DATA; its retry is read in full.",
+    )
+    refuse_under_load: bool = setting(
+        False,
+        "Refuse likely spam that a tight budget stops early, as the paper does. Risks real mail.",
+    )
+    flag_header: values.HeaderName = setting("X-Spam-Flag", "The header set to YES on tagged mail.")
+    own_networks: Networks = setting((), "Clients whose mail is not judged or marked.")
+    trusted: Networks = setting(
+        (), "Relays, besides the model's, whose mail is judged by its Received and never refused."
+    )
+    allow: Rules = section(Rules)
+    deny: Rules = section(Rules)
+
+    milter: Endpoint | None = setting(None, "Where the milter listens.")
+    policy: Endpoint | None = setting(None, "Where the policy service listens.")
+    proxy: Endpoint | None = setting(None, "Where the SMTP proxy listens.")
+    http: Endpoint | None = setting(None, "Where metrics and health checks are served.")
+    socket_mode: values.Permissions = setting(0o660, "The mode of unix sockets.")
+    socket_group: str | None = setting(None, "The group of unix sockets, such as `postfix`.")
+    hold_spam: bool = setting(False, "The milter puts tagged mail on Postfix's hold queue.")
+
+    relay: Endpoint | None = setting(None, "The proxy's next hop.")
+    placement: Literal["before-queue", "after-queue", "front"] = setting(
+        "before-queue", "Where the proxy stands: `before-queue`, `after-queue` or `front`."
+    )
+    handover: Literal["proxy", "xclient"] = setting(
+        "proxy", "In front, how Postfix learns the client: the `proxy` protocol, or `xclient`."
+    )
+    xforward_peers: Networks = setting(
+        ("127.0.0.0/8", "::1/128"), "Who may send XFORWARD. It is never taken in front."
+    )
+    xclient_peers: Networks = setting((), "Who may send XCLIENT to the proxy in front.")
+    proxy_protocol_peers: Networks = setting(
+        (), "Load balancers whose connections to the proxy begin with a PROXY header."
+    )
+    hostname: values.HostName | None = setting(None, "The proxy's name. By default, the host's.")
+    tls_certificate: FilePath | None = setting(None, "A PEM certificate chain, to offer STARTTLS.")
+    tls_key: FilePath | None = setting(None, "Its key, if not in the same file.")
+
+    budget: Share | None = setting(None, "Pin the budget, whatever the load.")
+    all_stages: bool = setting(False, "Read all of every message and decide at the last stage.")
+    load: Load = section(Load)
+    limits: Limits = section(Limits)
+
+    workers: Count = setting(1, "Processes that serve the listeners.")
+    log_format: Literal["text", "json"] = setting("text", "The log's lines: `text` or `json`.")
+    state_dir: FilePath = Field(
+        default_factory=_default_state_dir,
+        description="Where the store is kept. By default, `~/.local/state/accfilter`.",
+    )
+    store: Storage = section(Storage)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.proxy and not self.relay:
+            raise ValueError("the proxy needs a next hop: set relay (--relay HOST:PORT)")
+        if self.proxy and self.proxy == self.relay:
+            raise ValueError("relay is the proxy's own address, so mail would loop")
+        if self.tls_key and not self.tls_certificate:
+            raise ValueError("tls_key needs tls_certificate")
+        return self
+
+
+# These belong to sockets and processes that already exist.
+NEED_RESTART = (
+    *("milter", "policy", "proxy", "http", "socket_mode", "socket_group", "placement"),
+    *("workers", "state_dir"),
+)

@@ -1,0 +1,124 @@
+"""The kinds of value that settings take, each accepting the ways in which people write it."""
+
+import enum
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+)
+
+from accfilter.addresses import Address
+from accfilter.networks import parse_network
+
+
+class Mode(enum.StrEnum):
+    """In rising order of severity."""
+
+    OBSERVE = "observe"
+    TAG = "tag"
+    ENFORCE = "enforce"
+
+
+_DOMAIN = re.compile(r"[^\s@*<>/,.][^\s@*<>/,]*")
+
+
+def _listed(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _address(value: Any) -> Address:
+    return value if isinstance(value, Address) else Address.parse(str(value))
+
+
+def _ascii_domain(text: str) -> str:
+    try:
+        return text.encode("idna").decode()
+    except UnicodeError:
+        return text
+
+
+def comparable(address: str) -> str:
+    """Return an address or domain as rules compare it: in lower case, its domain in ASCII."""
+    address = address.lower().rstrip(".")
+    if address.isascii():
+        return address
+    local_part, at, domain = address.rpartition("@")
+    return local_part + at + _ascii_domain(domain)
+
+
+def _domain(text: str) -> str:
+    domain = re.sub(r"^(\*?[.@])", "", text.strip())
+    if not _DOMAIN.fullmatch(domain):
+        raise ValueError(f"{text!r} is not a domain such as example.org")
+    return comparable(domain)
+
+
+def _mailbox(text: str) -> str:
+    local_part, _, domain = text.strip().strip("<>").rpartition("@")
+    if local_part in ("", "*") or not _DOMAIN.fullmatch(domain):
+        raise ValueError(
+            f"{text!r} is not an address such as ann@example.org; list whole domains under 'domains'"
+        )
+    return comparable(f"{local_part}@{domain}")
+
+
+def _mailbox_or_domain(text: str) -> str:
+    return _mailbox(text) if text.strip().lstrip("*").find("@") > 0 else _domain(text)
+
+
+def _permissions(value: Any) -> int:
+    if isinstance(value, int):
+        return value
+    if not re.fullmatch(r"(0o?)?[0-7]{3}", str(value)):
+        raise ValueError(f"{value!r} is not a file mode in octal, such as 0660")
+    return int(value, 8)
+
+
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[!-9;-~]{1,70}", name):
+        raise ValueError(f"{name!r} is not a header's name, such as X-Spam-Flag")
+    return name
+
+
+def _host_name(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,253}", name, re.ASCII):
+        raise ValueError(f"{name!r} is not a host name")
+    return name
+
+
+def _path(path: Path, info: ValidationInfo) -> Path:
+    """Make a path in a config file relative to that file, wherever the command runs."""
+    folder: Path = (info.context or {}).get(info.field_name, Path())
+    return folder / path.expanduser()
+
+
+def _model_path(path: Path, info: ValidationInfo) -> Path:
+    return path if str(path) == "starter" else _path(path, info)
+
+
+Endpoint = Annotated[Address, PlainValidator(_address)]
+Networks = Annotated[
+    tuple[Annotated[str, AfterValidator(parse_network)], ...], BeforeValidator(_listed)
+]
+Domains = Annotated[tuple[Annotated[str, AfterValidator(_domain)], ...], BeforeValidator(_listed)]
+Mailboxes = Annotated[
+    tuple[Annotated[str, AfterValidator(_mailbox)], ...], BeforeValidator(_listed)
+]
+Recipient = Annotated[str, AfterValidator(_mailbox_or_domain)]
+Recipients = Annotated[tuple[Recipient, ...], BeforeValidator(_listed)]
+Permissions = Annotated[int, PlainValidator(_permissions)]
+HeaderName = Annotated[str, AfterValidator(_header_name)]
+HostName = Annotated[str, AfterValidator(_host_name)]
+FilePath = Annotated[Path, AfterValidator(_path)]
+ModelPath = Annotated[Path, AfterValidator(_model_path)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Size = Annotated[ByteSize, Field(gt=0)]

@@ -1,0 +1,32 @@
+"""What the engine and the protocols tell the outside world."""
+
+import enum
+
+from accfilter.verdict import Verdict
+
+
+class Incident(enum.StrEnum):
+    MISSING_XFORWARD = "missing_xforward"
+    UNTRUSTED_PEER = "untrusted_peer"
+    NEXT_HOP_FAILED = "next_hop_failed"
+    PROTOCOL_ERROR = "protocol_error"
+    LIMIT_REACHED = "limit_reached"
+    INTERNAL_ERROR = "internal_error"
+    STORE_FAILED = "store_failed"
+    WORKER_DIED = "worker_died"
+
+
+class Observer:
+    """Hears events and must return at once. This base class ignores them."""
+
+    def decided(self, verdict: Verdict) -> None:
+        """A transaction got its answer."""
+
+    def amended(self, verdict: Verdict) -> None:
+        """An answer already reported was given again, perhaps for another recipient."""
+
+    def incident(self, kind: Incident, detail: str) -> None:
+        """Something that the operator should know of went wrong."""
+
+    def marked(self, key: str, expires: float) -> None:
+        """A mark was set, which other workers and hosts should know of."""

@@ -1,0 +1,60 @@
+"""A model and settings, ready to judge mail. A reload makes a new one; transactions keep theirs."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from accfilter.cascade.model import Model
+from accfilter.config.settings import Settings
+from accfilter.config.values import Mode
+from accfilter.engine.events import Observer
+from accfilter.engine.marks import Marks
+from accfilter.engine.rules import RuleList, matching_entry
+from accfilter.networks import NetworkSet
+
+
+class Allowance(NamedTuple):
+    """What the load lets a new transaction spend."""
+
+    budget: float = 1.0
+    delta: float | None = None
+    is_overloaded: bool = False
+    """Our own backlog, not Postfix's, has lowered the budget."""
+    is_shedding: bool = False
+
+
+@dataclass
+class Surroundings:
+    """What outlives a reload."""
+
+    observer: Observer
+    marks: Marks
+    allowance: Allowance
+    clock: Callable[[], float] = time.time
+
+
+class Judge:
+    def __init__(self, model: Model, settings: Settings, around: Surroundings | None = None) -> None:
+        self.model = model
+        self.settings = settings
+        pinned = Allowance(1.0 if settings.budget is None else settings.budget)
+        self.around = around or Surroundings(Observer(), Marks(), pinned)
+        self.own_networks = NetworkSet(settings.own_networks)
+        self.trusted = NetworkSet([*model.trusted.networks, *settings.trusted])
+        self.allow = RuleList("allow", settings.allow)
+        self.deny = RuleList("deny", settings.deny)
+        self.only_observes = model.is_starter and not settings.allow_starter
+        self.mode = Mode.OBSERVE if self.only_observes else settings.mode
+        self._recipient_modes = {} if self.only_observes else settings.recipient_modes
+        self.waits_for_recipient = bool(
+            settings.refuse_at == "rcpt"
+            or settings.defer_new_senders
+            or self._recipient_modes
+            or self.allow.needs_addresses
+            or self.deny.needs_addresses
+        )
+
+    def mode_for(self, recipient: str) -> Mode:
+        entry = matching_entry(recipient, self._recipient_modes) if self._recipient_modes else None
+        return self._recipient_modes[entry] if entry else self.mode

@@ -1,0 +1,78 @@
+"""The load monitor: from queue depth to a budget, and from realised cost to Δ.
+
+Depth is work that is waiting for us. Open connections are not depth, or anyone could blind the
+filter by holding sockets. The caller supplies the readings and the time, so this needs no clock.
+"""
+
+import math
+
+from accfilter.cascade.table import BudgetTable
+from accfilter.config.settings import Load
+from accfilter.engine.judge import Allowance
+
+# Depth is followed up quickly and down slowly: lowering the budget shrinks the backlog, and that
+# must not look like the end of the flood.
+_RISE_SECONDS = 0.15
+_FALL_SECONDS = 2.0
+_SMALLEST_RAISE = 0.05
+
+
+class LoadMonitor:
+    def __init__(self) -> None:
+        self.depth = 0.0
+        """Our own backlog, smoothed."""
+        self._queue_pressure = 0.0
+        self._budget = 1.0
+
+    def update(
+        self, limits: Load, elapsed: float, backlog: float, postfix_queue: int | None
+    ) -> Allowance:
+        """Take one reading. A queue length of None is unknown, and then has no say."""
+        # A single long stall must not be remembered for longer than a flood would be.
+        self.depth = _followed(self.depth, min(backlog, 1.25 * limits.shed_depth), elapsed)
+        own_pressure = _pressure(self.depth, limits.calm_depth, limits.full_depth)
+        queue_pressure = _pressure(postfix_queue or 0, limits.calm_queue, limits.full_queue)
+        self._queue_pressure = _followed(self._queue_pressure, queue_pressure, elapsed)
+        pressure = max(own_pressure, self._queue_pressure if self._queue_pressure > 0.05 else 0)
+        target = round(1 - pressure * (1 - limits.lowest_budget), 3)
+        if target < self._budget or target >= min(self._budget + _SMALLEST_RAISE, 1):
+            self._budget = target
+        return Allowance(
+            budget=self._budget,
+            is_overloaded=own_pressure > 0,
+            is_shedding=own_pressure >= 1 and backlog >= limits.shed_depth,
+        )
+
+
+def _followed(smoothed: float, reading: float, elapsed: float) -> float:
+    time_constant = _RISE_SECONDS if reading > smoothed else _FALL_SECONDS
+    return smoothed + (reading - smoothed) * (1 - math.exp(-min(elapsed, 0.1) / time_constant))
+
+
+def _pressure(depth: float, calm: int, full: int) -> float:
+    return min(max((depth - calm) / (full - calm), 0.0), 1.0)
+
+
+class DeltaChooser:
+    """Chooses Δ online, which the paper leaves as future work.
+
+    It keeps an account of cost spent beyond the budget. The larger the debt, the more cautious the
+    row, up to the one in which no single message can exceed the budget. The debt therefore stays
+    bounded, and so mean cost comes within the budget whatever the traffic.
+    """
+
+    _DEBT_A_ROW = 1.5
+    _AIM = 0.97
+
+    def __init__(self) -> None:
+        self._debt = 0.0
+
+    def spent(self, cost: float, budget: float) -> None:
+        if budget >= 1:
+            self._debt = 0.0
+        else:
+            self._debt = min(max(self._debt + cost - self._AIM * budget, 0.0), 50 * self._DEBT_A_ROW)
+
+    def delta(self, table: BudgetTable) -> float:
+        row = table.deltas.index(table.default_delta) + int(self._debt / self._DEBT_A_ROW)
+        return table.deltas[min(row, len(table.deltas) - 1)]

@@ -1,0 +1,47 @@
+"""How a verdict is put into words: header fields and SMTP replies. No sender's text goes in."""
+
+from accfilter.config.values import Mode
+from accfilter.verdict import OUR_OWN_MAIL, Action, Reason, Verdict
+
+VERDICT_FIELD = "X-Accfilter"
+CATEGORY_FIELD = "X-Accfilter-Category"
+
+
+def verdict_value(verdict: Verdict) -> str:
+    score = "none" if verdict.score is None else f"{verdict.score:.2f}"
+    rule = f"; rule={verdict.rule.encode('ascii', 'replace').decode()}" if verdict.rule else ""
+    return (
+        f"verdict={verdict.verdict}; stage={verdict.stage}; score={score}; "
+        f"reason={verdict.reason}{rule}; action={verdict.action}; id={verdict.id}"
+    )
+
+
+def fields_to_add(verdict: Verdict, flag_header: str) -> list[tuple[str, str]]:
+    if verdict.reason in OUR_OWN_MAIL:
+        return []
+    fields = [(VERDICT_FIELD, verdict_value(verdict))]
+    if verdict.category:
+        fields.append((CATEGORY_FIELD, verdict.category))
+    if verdict.action is Action.TAG:
+        fields.append((flag_header, "YES"))
+    return fields
+
+
+def names_to_remove(verdict: Verdict, flag_header: str) -> frozenset[bytes]:
+    """Return, in lower case, the fields that only we may write."""
+    if verdict.reason in OUR_OWN_MAIL:
+        return frozenset()
+    names = [VERDICT_FIELD, CATEGORY_FIELD]
+    if verdict.mode != Mode.OBSERVE:
+        names.append(flag_header)
+    return frozenset(name.lower().encode() for name in names)
+
+
+def refusal_reply(verdict: Verdict, in_greeting: bool = False) -> str:
+    if verdict.action is Action.DEFER:
+        return f"{421 if in_greeting else 451} 4.7.1 Please try again later (id {verdict.id})"
+    cause = "by local policy" if verdict.reason is Reason.DENY_RULE else "as spam"
+    return (
+        f"{554 if in_greeting else 550} 5.7.1 Refused {cause}. If this is wrong, give the "
+        f"postmaster this reference (stage {verdict.stage}, id {verdict.id})"
+    )

@@ -1,0 +1,21 @@
+"""Faults that the operator can mend, kept apart from peers' faults and our own bugs."""
+
+
+class AccfilterError(Exception):
+    """A fault whose message names the cause and the fix. Commands print it without a traceback."""
+
+
+class ConfigError(AccfilterError):
+    """A setting is unknown, mistyped or at odds with another."""
+
+
+class MailboxError(AccfilterError):
+    """Stored mail cannot be found or read."""
+
+
+class ModelError(AccfilterError):
+    """A model file is missing, damaged or from a newer release."""
+
+
+class TrainingError(AccfilterError):
+    """The mail given is not enough to fit a model."""

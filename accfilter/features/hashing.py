@@ -1,0 +1,75 @@
+"""Features, and their mapping to slots in a table of weights.
+
+Everything here is part of the feature version: a change makes saved weights meaningless.
+"""
+
+import math
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Slots = NDArray[np.uint32]
+
+GRAM_BYTES = 4
+_GOLDEN_RATIO = np.uint32(2654435761)  # Knuth's multiplicative hash
+# Without UTF-8's lead bytes an alphabet's letter takes one byte and an ideograph two, so that a
+# gram spans four letters or two ideographs, which is about a word in either.
+_LEAD_BYTES = bytes(range(0xC2, 0xF0))
+# A number's form carries over to new mail. Its value mostly tells the date.
+SAME_DIGITS = bytes.maketrans(b"123456789", b"000000000")
+
+
+class Features(NamedTuple):
+    tokens: list[str]
+    """Facts, each written so that `explain` can show it as it is."""
+    text: str = ""
+    """Running text, weighed by its character n-grams."""
+
+
+def gram_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "replace").translate(SAME_DIGITS, _LEAD_BYTES)
+
+
+def token_slots(tokens: list[str], bits: int) -> list[int]:
+    mask = (1 << bits) - 1
+    return [zlib.crc32(token.encode("utf-8", "replace")) & mask for token in tokens]
+
+
+def gram_slots(data: bytes, bits: int) -> Slots:
+    """Return the slot of the gram that starts at each byte."""
+    count = max(len(data) - GRAM_BYTES + 1, 0)
+    grams: Slots = np.ndarray((count,), "<u4", data, strides=(1,))
+    slots = grams * _GOLDEN_RATIO
+    slots >>= 32 - bits
+    return slots
+
+
+def distinct_gram_slots(text: str, bits: int) -> Slots:
+    slots = gram_slots(gram_bytes(text), bits)
+    slots.sort()
+    is_first = np.empty(len(slots), bool)
+    is_first[:1] = True
+    np.not_equal(slots[1:], slots[:-1], out=is_first[1:])
+    return slots[is_first]
+
+
+def gram_value(distinct_grams: int) -> float:
+    """Scale a text to unit length, but let a few words count for less than a page."""
+    return 1 / math.sqrt(max(distinct_grams, 30))
+
+
+class Hashed(NamedTuple):
+    """One stage's features as slots. A token counts for its stage's `token_value`."""
+
+    tokens: list[int]
+    grams: Slots
+
+
+_NO_GRAMS: Slots = np.empty(0, np.uint32)
+
+
+def hashed(features: Features, bits: int) -> Hashed:
+    grams = distinct_gram_slots(features.text, bits) if features.text else _NO_GRAMS
+    return Hashed(token_slots(features.tokens, bits), grams)

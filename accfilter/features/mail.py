@@ -1,0 +1,41 @@
+"""What is known at MAIL FROM: the HELO, the sender, and how they agree with the client."""
+
+import re
+
+from accfilter.features.hashing import Features
+from accfilter.features.names import MAX_NAME_LENGTH, agreement, host_tokens, shape, words
+from accfilter.mail.envelope import Envelope, domain_of
+
+# Bounce addresses often spell out the recipient after one of these, and the recipient is not
+# evidence: an address that only gets spam today may get real mail tomorrow.
+_EXTENSION = re.compile(r"(?:-[^-+=]*)?[+=].*")
+
+
+def extract(envelope: Envelope) -> Features:
+    tokens = []
+    name = envelope.client_name
+    helo = envelope.helo and envelope.helo[-MAX_NAME_LENGTH:].lower().rstrip(".")
+    if helo:
+        if helo.strip("[]").replace(".", "").isdigit() or helo.startswith("[ipv6:"):
+            is_own = helo.strip("[]").removeprefix("ipv6:") == envelope.client_ip
+            tokens.append(f"HELO is {'its own' if is_own else 'another'} address {shape(helo)}")
+        elif "." in helo:
+            tokens += host_tokens("HELO", helo)
+        else:
+            tokens += ["HELO has no dot", f"HELO shape {shape(helo)}"]
+        if name is not None:
+            tokens.append(f"HELO and client name {agreement(helo, name)}")
+    if envelope.sender:
+        sender = envelope.sender[-MAX_NAME_LENGTH:].lower()
+        domain = domain_of(sender)
+        local_part = _EXTENSION.sub("", sender.rpartition("@")[0])
+        tokens += host_tokens("sender", domain)
+        tokens += [f"sender {local_part}@{domain}", f"sender's mailbox shape {shape(local_part)}"]
+        tokens += (f"sender's mailbox word {word}" for word in words(local_part))
+        if helo:
+            tokens.append(f"sender and HELO {agreement(domain, helo)}")
+        if name is not None:
+            tokens.append(f"sender and client name {agreement(domain, name)}")
+    elif envelope.sender is not None:
+        tokens.append("null sender")
+    return Features(tokens)

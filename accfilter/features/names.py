@@ -1,0 +1,55 @@
+"""Describing host names, domains and other identifiers."""
+
+import functools
+import re
+import string
+
+from publicsuffixlist import PublicSuffixList
+
+MAX_NAME_LENGTH = 255
+
+_CLASSES = str.maketrans(
+    string.ascii_lowercase + string.ascii_uppercase + string.digits, "a" * 26 + "A" * 26 + "9" * 10
+)
+_REPEATS = re.compile(r"(.)(?=\1)")
+_WORD = re.compile(r"[^\W\d_]{2,}")
+
+
+@functools.cache
+def _suffix_list() -> PublicSuffixList:
+    return PublicSuffixList(accept_encoded_idn=False)
+
+
+@functools.lru_cache(maxsize=4096)
+def registered_domain(host: str) -> str:
+    """Return the part of a host name that someone registered, or the name if it has no such part."""
+    return str(_suffix_list().privatesuffix(host) or host)
+
+
+def shape(text: str) -> str:
+    """Reduce text to its runs of lower case, upper case, digits and marks: `Ab-12` is `Aa-9`."""
+    return _REPEATS.sub("", text[:80].translate(_CLASSES))[:24]
+
+
+def words(text: str) -> list[str]:
+    return _WORD.findall(text)[:8]
+
+
+def host_tokens(role: str, host: str) -> list[str]:
+    domain = registered_domain(host)
+    prefix = host.removesuffix(domain)
+    return [
+        f"{role} domain {domain}",
+        f"{role} ends .{host.rpartition('.')[2]}",
+        f"{role} shape {shape(prefix)}",
+        f"{role} digits {min(sum(map(str.isdigit, host)), 8) // 2 * 2}",
+        *(f"{role} word {word}" for word in words(prefix)),
+    ]
+
+
+def agreement(first: str, second: str) -> str:
+    if not first or not second:
+        return "missing"
+    if first == second:
+        return "same"
+    return "related" if registered_domain(first) == registered_domain(second) else "unrelated"

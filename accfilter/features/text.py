@@ -1,0 +1,40 @@
+"""Preparing running text in any script, and noticing the tricks played on it."""
+
+import re
+import unicodedata
+
+_INVISIBLE = re.compile(
+    "[\u00ad\u034f\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff]+"
+)
+_INVISIBLE_IN_WORD = re.compile(f"[A-Za-z]{_INVISIBLE.pattern}[A-Za-z]")
+_STYLED_LETTER = re.compile("[\U0001d400-\U0001d7ff\u24b6-\u24e9]")
+_MIXED_WORD = re.compile("[a-z][\u0370-\u04ff]|[\u0370-\u04ff][a-z]")
+_LOOKALIKES = str.maketrans(
+    "\u0430\u0435\u043e\u0440\u0441\u0443\u0445\u0456\u0455\u0458\u03bf\u03b1\u03bd\u03b9",
+    "aeopcyxisjoavi",
+)
+
+
+def sample(text: str, head: int, tail: int) -> str:
+    return text if len(text) <= head + tail else f"{text[:head]} {text[len(text) - tail :]}"
+
+
+def plain(text: str, head: int, tail: int, role: str, tokens: list[str]) -> str:
+    """Return the start and end of `text` as a reader sees it, and add any disguises to `tokens`."""
+    if text.isascii():
+        return sample(" ".join(text.split()), head, tail).lower()
+    if _INVISIBLE.search(text):
+        if _INVISIBLE_IN_WORD.search(text):
+            tokens.append(f"{role} has invisible characters inside words")
+        text = _INVISIBLE.sub("", text)
+    text = sample(" ".join(text.split()), head, tail)
+    if _STYLED_LETTER.search(text):
+        tokens.append(f"{role} has styled letters")
+    text = unicodedata.normalize("NFKC", text).lower()
+    if _MIXED_WORD.search(text):
+        tokens.append(f"{role} mixes alphabets inside words")
+        text = " ".join(
+            word.translate(_LOOKALIKES) if _MIXED_WORD.search(word) else word
+            for word in text.split()
+        )
+    return text

@@ -1,0 +1,41 @@
+"""Replacing a file so that a reader sees the old one or the new one, never a part."""
+
+import contextlib
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+from accfilter.errors import AccfilterError
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o644) -> None:
+    """Write `path` by rename. A file already there passes on its owner and mode."""
+    try:
+        descriptor, scratch = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(data)
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    old = path.stat()
+                    mode = stat.S_IMODE(old.st_mode)
+                    os.fchown(descriptor, old.st_uid, old.st_gid)
+                os.fchmod(descriptor, mode)
+                file.flush()
+                os.fsync(descriptor)
+            os.replace(scratch, path)
+        except BaseException:
+            os.unlink(scratch)
+            raise
+    except OSError as error:
+        raise AccfilterError(f"cannot write {path}: {error.strerror}") from None
+
+
+def require_writable(path: Path) -> None:
+    """Fail now, rather than after minutes of work whose result could not be saved."""
+    if path.is_dir():
+        raise AccfilterError(f"cannot write {path}: it is a folder; name a file in it")
+    if not path.parent.is_dir():
+        raise AccfilterError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if not os.access(path.parent, os.W_OK):
+        raise AccfilterError(f"cannot write {path}: no permission to write in {path.parent}")

@@ -1,0 +1,1 @@
+"""A mail transaction, and reading one from the wire or from disk."""

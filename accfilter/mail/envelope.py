@@ -1,0 +1,55 @@
+"""What the SMTP dialogue says about a message before its content.
+
+Throughout, None means *unknown* (this source cannot tell us) and "" means *absent* (it told us
+that there is none). Only the second is evidence.
+"""
+
+import re
+from typing import NamedTuple
+
+from accfilter import networks
+
+_QUOTED_LOCAL_PART = re.compile(r'"((?:[^"\\]|\\.)*)"(?=@|$)')
+_ESCAPE = re.compile(r"\\(.)")
+_SOURCE_ROUTE = re.compile(r"^@[^:]*:")
+
+
+class Envelope(NamedTuple):
+    client_ip: str | None = None
+    client_name: str | None = None
+    helo: str | None = None
+    sender: str | None = None
+
+
+def client_envelope(address: str | None, name: str | None, helo: str | None = None) -> Envelope:
+    """Build an envelope from a client as an MTA reports it.
+
+    An internal address is no evidence, and neither are the name and HELO that go with it.
+    """
+    client_ip = networks.canonical(address) if address else None
+    if client_ip is None or client_ip in networks.INTERNAL:
+        return Envelope()
+    if name is not None:
+        name = name.lower().rstrip(".")
+        if name == "[tempunavail]":
+            name = None
+        elif name == "unknown" or name.startswith("["):
+            name = ""
+    return Envelope(client_ip, name, helo or None)
+
+
+def mailbox_address(path: str) -> str:
+    """Return the address in an SMTP path (RFC 5321 4.1.2), unquoted as Postfix's hooks give it."""
+    address = path.strip()
+    if address.startswith("<"):
+        address = address[1 : address.rfind(">")] if ">" in address else address[1:]
+    address = _SOURCE_ROUTE.sub("", address.strip())
+    if quoted := _QUOTED_LOCAL_PART.match(address):
+        return _ESCAPE.sub(r"\1", quoted[1]) + address[quoted.end() :]
+    return address
+
+
+def domain_of(address: str) -> str:
+    """Return an address's domain in lower case, or "" if it has none."""
+    _, at, domain = address.rpartition("@")
+    return domain.lower().rstrip(".") if at else ""

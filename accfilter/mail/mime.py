@@ -1,0 +1,197 @@
+"""A one-pass MIME reader (RFC 2045, 2046) that keeps a bounded sample of any message.
+
+The body may arrive in pieces cut anywhere, with any line ends; the result is the same. Limits bound
+the scan and never fail it. Of a long part we keep the start and the end, and of many parts the
+first and the last, so that padding in front does not hide the text.
+"""
+
+import binascii
+import re
+from collections import deque
+from dataclasses import dataclass, field
+
+from accfilter.mail import charsets, headers
+from accfilter.mail.transfer import decode_base64, with_lf
+
+HEAD_BYTES = 48 * 1024
+TAIL_BYTES = 16 * 1024
+FIRST_TEXTS = 4
+LAST_TEXTS = 2
+MAX_LISTED_PARTS = 32
+MAX_BOUNDARY_LINES = 50_000
+_MAX_PART_HEADER_BYTES = 16 * 1024
+_MAX_BOUNDARY_BYTES = 1000
+
+_MIME_FIELDS = headers.FieldPicker(
+    ["content-type", "content-transfer-encoding", "content-disposition"]
+)
+_MEDIA_TYPE = re.compile(rb"[\w.+-]{1,40}/[\w.+-]{1,80}")
+_MBOX_QUOTING = re.compile(rb"\n>+From ")
+
+
+@dataclass(slots=True)
+class Part:
+    media_type: str
+    encoding: str = ""
+    charset: str = ""
+    filename: str = ""
+    head: bytearray = field(default_factory=bytearray)
+    tail: bytearray = field(default_factory=bytearray)
+    has_gap: bool = False
+
+    def keep(self, data: bytes) -> None:
+        room = HEAD_BYTES - len(self.head)
+        self.head += data[:room]
+        if len(data) > room:
+            self.tail += data[room:]
+            if len(self.tail) > TAIL_BYTES:
+                del self.tail[:-TAIL_BYTES]
+                self.has_gap = True
+
+    def texts(self) -> list[str]:
+        """Return the decoded text: whole, or its start and its end."""
+        if not self.has_gap:
+            return [self._decode(self.head + self.tail)]
+        # Base64 is in step again at the start of a line.
+        return [self._decode(self.head), self._decode(self.tail[self.tail.find(b"\n") + 1 :])]
+
+    def _decode(self, sample: bytearray) -> str:
+        data = bytes(sample)
+        if self.encoding == "base64":
+            data = decode_base64(data)
+        elif self.encoding == "quoted-printable":
+            data = binascii.a2b_qp(data)
+        return charsets.decode(data, self.charset)
+
+
+@dataclass(slots=True)
+class Body:
+    parts: list[Part]
+    """The first parts of every kind, containers included, in order."""
+    text_parts: list[Part]
+
+
+class BodyScanner:
+    """Feed it the body that follows `header_block`, then call `finish`."""
+
+    def __init__(self, header_block: bytes) -> None:
+        self._parts: list[Part] = []
+        self._first_texts: list[Part] = []
+        self._last_texts: deque[Part] = deque(maxlen=LAST_TEXTS)
+        self._boundaries: set[bytes] = set()
+        self._boundary_lines = 0
+        self._text: Part | None = None
+        self._in_preamble = False
+        self._part_header: bytes | None = None
+        # A line's LF travels with the line after it, as a boundary's does (RFC 2046 5.1.1).
+        self._unscanned = b"\n"
+        self._trailing_cr = b""
+        self._open_part(header_block)
+
+    def feed(self, piece: bytes) -> None:
+        piece = self._trailing_cr + piece
+        whole = len(piece) - (2 if piece.endswith(b"\r\r") else piece.endswith(b"\r"))
+        self._trailing_cr = piece[whole:]
+        data = self._unscanned + with_lf(piece[:whole])
+        cut = data.rfind(b"\n", -_MAX_BOUNDARY_BYTES)
+        if cut < 0:
+            cut = len(data)
+        self._unscanned = data[cut:]
+        self._scan(data[:cut])
+
+    def finish(self) -> Body:
+        self._scan(self._unscanned.rstrip(b"\n"))
+        self._end_part_header()
+        self._close_text()
+        return Body(self._parts, [*self._first_texts, *self._last_texts])
+
+    def _scan(self, data: bytes) -> None:
+        if b">From " in data:  # Mailbox formats disagree on how these lines are stored.
+            data = _MBOX_QUOTING.sub(b"\nFrom ", data)
+        position = 0
+        while self._boundaries or self._part_header is not None:
+            start = data.find(b"\n--", position)
+            if start < 0:
+                break
+            end = data.find(b"\n", start + 1)
+            end = len(data) if end < 0 else end
+            self._content(data[position:start])
+            self._end_part_header()
+            self._dashed_line(data[start:end])
+            position = end
+        self._content(data[position:])
+
+    def _dashed_line(self, line: bytes) -> None:
+        self._boundary_lines += 1
+        name = line[3:].rstrip() if len(line) < _MAX_BOUNDARY_BYTES else b""
+        if self._boundary_lines > MAX_BOUNDARY_LINES:
+            self._close_text()
+            self._boundaries.clear()
+            self._text = Part("text/plain")
+        elif name in self._boundaries:
+            self._close_text(at_boundary=True)
+            self._part_header = b""
+        elif name.endswith(b"--") and name[:-2] in self._boundaries:
+            self._close_text(at_boundary=True)
+            self._boundaries.remove(name[:-2])
+        else:
+            self._content(line)
+
+    def _content(self, data: bytes) -> None:
+        while self._part_header is not None:
+            data = self._part_header + data
+            found = headers.BLOCK_END.search(data, 0, _MAX_PART_HEADER_BYTES)
+            if found is None and len(data) < _MAX_PART_HEADER_BYTES:
+                self._part_header = data
+                return
+            end = found.start() if found else _MAX_PART_HEADER_BYTES
+            self._open_part(data[:end])
+            is_blank_line = found is not None and data[end + 1 : end + 2] in (b"", b"\n")
+            data = data[end + is_blank_line :]
+        if self._text is not None:
+            self._text.keep(data)
+
+    def _end_part_header(self) -> None:
+        while self._part_header is not None:
+            self._open_part(self._part_header)
+
+    def _open_part(self, block: bytes) -> None:
+        fields = _MIME_FIELDS.first(block)
+        content_type = fields.get(b"content-type", b"")
+        named = headers.parameters(content_type)
+        media_type = _MEDIA_TYPE.match(content_type)
+        filename = headers.parameters(fields.get(b"content-disposition", b"")).get(b"filename")
+        part = Part(
+            media_type[0].decode().lower() if media_type else "text/plain",
+            fields.get(b"content-transfer-encoding", b"").strip(b'"; ').decode("latin-1").lower(),
+            named.get(b"charset", b"").decode("latin-1").lower(),
+            headers.decode_words(filename or named.get(b"name", b"")),
+        )
+        has_room = len(self._parts) < MAX_LISTED_PARTS
+        if has_room:
+            self._parts.append(part)
+        self._part_header = None
+        self._in_preamble = part.media_type.startswith("multipart/")
+        if self._in_preamble:
+            if boundary := named.get(b"boundary", b"").rstrip():
+                self._boundaries.add(boundary)
+            # If the boundary never comes, mail readers show all that follows as text.
+            self._text = Part("text/plain", part.encoding, part.charset)
+        elif part.media_type == "message/rfc822" and part.encoding != "base64" and has_room:
+            self._part_header = b""
+        elif part.media_type.startswith(("text/", "message/")):
+            self._text = part
+
+    def _close_text(self, at_boundary: bool = False) -> None:
+        part, self._text = self._text, None
+        if part is None or (at_boundary and self._in_preamble):
+            return
+        if part.head.strip() or part.tail.strip():
+            kept = self._first_texts if len(self._first_texts) < FIRST_TEXTS else self._last_texts
+            kept.append(part)
+
+
+def scan_body(header_block: bytes, body: bytes) -> Body:
+    scanner = BodyScanner(header_block)
+    scanner.feed(body)
+    return scanner.finish()

@@ -1,0 +1,99 @@
+"""Finding the client that handed a message to our site, from its Received fields (RFC 5321 4.4).
+
+Reads the forms written by Postfix, Sendmail, Exim, qmail, Exchange, Gmail and fetchmail. Only
+fields down to the first outside client are believed: the sender wrote the rest.
+"""
+
+import re
+from typing import NamedTuple
+
+from accfilter import networks
+from accfilter.mail.envelope import Envelope, client_envelope
+from accfilter.mail.headers import MAX_VALUE_BYTES, FieldPicker
+
+RECEIVED = FieldPicker(["received"]).pattern
+
+_IP = r"(?P<ip>(?:IPv6:)?[0-9a-f.:]{3,45})(?:%\w+)?"
+_EXIM_HELO = r"(?:[^()]*?helo=(?P<helo>[^\s()]+))?"
+_EXIM_FORMS = (
+    rf"\[{_IP}\](?::\d+)?(?P<name>)(?: \({_EXIM_HELO}|$)",
+    rf"(?P<name>\S+) \(\[{_IP}\]{_EXIM_HELO}",
+)
+_FORMS = (
+    # Postfix, Sendmail and Gmail: helo (name [address])
+    rf"(?:(?P<helo>\S+) )?[^()]*?\((?:[^\s()]*@)?(?P<name>[^\s()\[]*) ?\[{_IP}\]",
+    # qmail: name (HELO helo) (address)
+    rf"(?P<name>\S+) \([HE]{{2}}LO (?P<helo>[^\s()]*)[^()]*\) \((?:[^\s()]*@)?\[?{_IP}[\]) ]",
+    # Exchange, and qmail when name and HELO agree: helo (address)
+    rf"(?P<helo>\S+) \((?:[^\s()]*@)?{_IP}[) ]",
+    rf"(?:(?P<helo>\S+) )?.*?\[{_IP}\]",
+    rf"{_IP}(?: |$)",
+)
+_PATTERNS = [re.compile(form, re.IGNORECASE) for form in _FORMS]
+_EXIM_PATTERNS = [re.compile(form, re.IGNORECASE) for form in _EXIM_FORMS]
+_CLAUSES = re.compile(r"from (.+?) by (\S+)(.*)", re.IGNORECASE)
+# Fetching mail, or delivering it inside a site, is not a client sending it.
+_NOT_A_HANDOVER = re.compile(r" with (?:POP|IMAP|LMTP|HTTPS?\b|mapi)|fetchmail|getmail", re.I)
+_LOGGED_IN = re.compile(r" with (?:E|UTF8)SMTPS?A\b", re.IGNORECASE)  # RFC 3848
+_QUEUE_ID = re.compile(rb"\sid\s+([A-Za-z0-9][\w-]{5,})")
+# Exchange Online passes mail among its own servers on public addresses.
+_EXCHANGE_ONLINE = networks.NetworkSet(["2603:1000::/24"])
+
+
+class Hop(NamedTuple):
+    address: str
+    name: str | None
+    helo: str | None
+    logged_in: bool
+
+
+class Edge(NamedTuple):
+    """Where a message entered the site."""
+
+    envelope: Envelope
+    offset: int
+    """The position in the block where the sender's own fields begin."""
+    queue_ids: list[bytes]
+    """What our own servers called the message."""
+
+
+def parse_hop(value: str) -> Hop | None:
+    """Return the client named by one unfolded Received value, or None if it names none."""
+    clauses = _CLAUSES.match(value)
+    if clauses is None or _NOT_A_HANDOVER.search(clauses[3]):
+        return None
+    client, receiver, rest = clauses.groups()
+    is_exim = "(Exim " in rest or "helo=" in client
+    for pattern in _EXIM_PATTERNS + _PATTERNS if is_exim else _PATTERNS:
+        found = pattern.match(client)
+        if found is None or (address := networks.canonical(found["ip"])) is None:
+            continue
+        if receiver.lower().endswith((".outlook.com", ".office365.com")) and (
+            address in _EXCHANGE_ONLINE
+        ):
+            return None
+        facts = found.groupdict()
+        name, helo = facts.get("name"), facts.get("helo")
+        if "(may be forged)" in client:
+            name = ""
+        if helo == "unknown" and name is None:
+            name, helo = "", None
+        if is_exim and helo is None:  # Exim leaves out a HELO that repeats the name.
+            helo = name
+        return Hop(address, name, helo, _LOGGED_IN.search(rest) is not None)
+    return None
+
+
+def find_edge(block: bytes, trusted: networks.NetworkSet) -> Edge:
+    """Find the first hop from outside `trusted`. Local mail has none, and gets an empty envelope."""
+    queue_ids: list[bytes] = []
+    for field in RECEIVED.finditer(block):
+        value = field[2][:MAX_VALUE_BYTES]
+        queue_ids += _QUEUE_ID.findall(value)
+        hop = parse_hop(" ".join(value.decode("utf-8", "replace").split()))
+        if hop is None or hop.address in trusted:
+            continue
+        envelope = client_envelope(hop.address, hop.name, hop.helo)
+        if envelope.client_ip is not None:
+            return Edge(Envelope() if hop.logged_in else envelope, field.end(), queue_ids)
+    return Edge(Envelope(), 0, [])

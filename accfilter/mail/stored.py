@@ -1,0 +1,92 @@
+"""A stored message, turned back into the transaction that the wire carried."""
+
+import email.utils
+import re
+from typing import NamedTuple
+
+from accfilter.mail.envelope import Envelope, mailbox_address
+from accfilter.mail.headers import FieldPicker, decode_words, split_message
+from accfilter.mail.received import RECEIVED, find_edge
+from accfilter.mail.transfer import with_lf
+from accfilter.networks import NetworkSet
+
+_RETURN_PATH = FieldPicker(["return-path"]).pattern
+_MESSAGE_ID = FieldPicker(["message-id"]).pattern
+_FROM = FieldPicker(["from"]).pattern
+_SUBJECT = FieldPicker(["subject"]).pattern
+_DATE = FieldPicker(["date"]).pattern
+_ENVELOPE_FROM = re.compile(rb"\(envelope-from\s+<?([^\s<>()]*)>?\)")
+_MAIL_FIELD = FieldPicker(
+    ["from", "to", "subject", "date", "received", "message-id", "return-path", "mime-version", "content-type"]
+).pattern
+_PREAMBLE = re.compile(rb"(?:\xef\xbb\xbf)?\s*+(?:>?From (?!\s*:)[^\n]*\n)*")
+
+
+class StoredMail(NamedTuple):
+    envelope: Envelope
+    header_block: bytes
+    """The fields that the client sent."""
+    body: bytes
+    stored_block: bytes
+    """Every field, those that our own site added too."""
+
+    def is_mail(self) -> bool:
+        return _MAIL_FIELD.search(self.stored_block) is not None
+
+    def wire_form(self) -> bytes:
+        """Return the message as its client sent it, with CRLF line ends and no dot-stuffing."""
+        message = (_RETURN_PATH.sub(b"", self.header_block) + b"\n\n" + self.body)[1:]
+        return (message if message.endswith(b"\n") else message + b"\n").replace(b"\n", b"\r\n")
+
+    def arrival_time(self) -> float | None:
+        """Return when it arrived: by our own server's clock if possible, as senders lie."""
+        for pattern in (RECEIVED, _DATE):
+            for field in pattern.finditer(self.stored_block):
+                stamp = field[2].rpartition(b";")[2][:100].decode("latin-1")
+                try:
+                    if parsed := email.utils.parsedate_tz(stamp):
+                        return float(email.utils.mktime_tz((*parsed[:9], parsed[9] or 0)))
+                except (ValueError, OverflowError, IndexError):
+                    continue
+        return None
+
+
+def bare_message(data: bytes) -> bytes:
+    """Return a saved message with LF line ends, less any byte-order mark or mbox separator."""
+    data = with_lf(data)
+    preamble = _PREAMBLE.match(data)
+    return data[preamble.end() :] if preamble else data
+
+
+def subject_of(header_block: bytes) -> str:
+    found = _SUBJECT.search(header_block)
+    return decode_words(b" ".join(found[2][:2048].split())) if found else ""
+
+
+def recover(data: bytes, trusted: NetworkSet) -> StoredMail:
+    """Recover the envelope and content that the first outside client gave us."""
+    stored_block, body = split_message(bare_message(data))
+    envelope, header_block = as_sent(stored_block, trusted)
+    return StoredMail(envelope, header_block, body, stored_block)
+
+
+def as_sent(block: bytes, trusted: NetworkSet) -> tuple[Envelope, bytes]:
+    """Return the outside client's envelope, and `block` less what our own site added."""
+    edge = find_edge(block, trusted)
+    ours, theirs = block[: edge.offset], block[edge.offset :]
+    if _FROM.search(ours):  # Some mail stores sort the fields, which mixes theirs with ours.
+        theirs = RECEIVED.sub(b"", ours) + theirs
+    message_id = _MESSAGE_ID.search(theirs)
+    if message_id and any(queue_id in message_id[2] for queue_id in edge.queue_ids):
+        # Our own server supplied it, after the point where a live filter looks.
+        theirs = theirs[: message_id.start()] + theirs[message_id.end() :]
+    sender = None
+    if return_path := _RETURN_PATH.search(block):
+        sender = return_path[2]
+    elif noted := _ENVELOPE_FROM.search(ours):
+        sender = noted[1]
+    if sender is None:
+        return edge.envelope, theirs
+    address = mailbox_address(sender[:1024].decode("utf-8", "replace"))
+    # Delivery agents write the null sender in either way.
+    return edge.envelope._replace(sender="" if address == "MAILER-DAEMON" else address), theirs

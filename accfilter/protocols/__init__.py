@@ -1,0 +1,1 @@
+"""The SMTP proxy, the milter, the policy service and their clients. They decide nothing."""

@@ -1,0 +1,64 @@
+"""What the listeners of one process share: the current judge, and the count of their work."""
+
+import socket
+import ssl
+from collections import Counter
+from typing import Protocol
+
+from accfilter.config.settings import Settings
+from accfilter.engine.events import Incident
+from accfilter.engine.judge import Judge
+from accfilter.errors import ConfigError
+from accfilter.networks import NetworkSet
+from accfilter.protocols.spool import SpoolAccount
+
+
+class Connection(Protocol):
+    def close_when_idle(self) -> None:
+        """Close now if no message is under way, or else as soon as it is finished."""
+
+    def abort(self) -> None:
+        """Close now."""
+
+
+def tls_context(settings: Settings) -> ssl.SSLContext | None:
+    if settings.tls_certificate is None:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(settings.tls_certificate, settings.tls_key, password="")
+    except OSError as error:
+        raise ConfigError(
+            f"cannot use tls_certificate {settings.tls_certificate} with tls_key "
+            f"{settings.tls_key}: {error.strerror}; both must be readable PEM, with no passphrase"
+        ) from None
+    return context
+
+
+class Service:
+    def __init__(self, judge: Judge) -> None:
+        self.connections: set[Connection] = set()
+        self.per_client: Counter[str] = Counter()
+        self.spools = SpoolAccount()
+        self.in_flight = 0
+        """Messages received whole and not yet answered."""
+        self.is_draining = False
+        self.adopt(judge)
+
+    def adopt(self, judge: Judge) -> None:
+        settings = judge.settings
+        self.tls_context = tls_context(settings)
+        self.judge = judge
+        self.hostname = settings.hostname or socket.gethostname()
+        self.xforward_peers = NetworkSet(settings.xforward_peers)
+        self.xclient_peers = NetworkSet(settings.xclient_peers)
+        self.proxy_protocol_peers = NetworkSet(settings.proxy_protocol_peers)
+
+    def incident(self, kind: Incident, detail: str) -> None:
+        self.judge.around.observer.incident(kind, detail)
+
+    def has_room(self) -> bool:
+        if len(self.connections) < self.judge.settings.limits.connections:
+            return True
+        self.incident(Incident.LIMIT_REACHED, "limits.connections reached; turning clients away")
+        return False

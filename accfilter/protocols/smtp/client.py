@@ -1,0 +1,138 @@
+"""A small SMTP client that sends lines as given and returns replies as received."""
+
+import asyncio
+import re
+from collections.abc import Iterator
+from typing import NamedTuple, Self, cast
+
+from accfilter.addresses import Address
+from accfilter.protocols.inbox import Inbox, LineTooLongError
+from accfilter.protocols.smtp.data import stuffed
+
+_MAX_REPLY_LINE = 4096
+_MAX_REPLY_LINES = 200
+_REPLY_LINE = re.compile(rb"[2-5]\d\d(?:([ -])[^\r\n]*)?\r?\n")
+_QUEUE_ID = re.compile(r"queued as (\w+)")
+
+
+class PeerError(Exception):
+    """The server could not be reached, went away, stalled, or did not speak the protocol."""
+
+
+class Reply(NamedTuple):
+    code: int
+    text: str
+    """Every line, with its code, joined by CRLF."""
+
+    @property
+    def is_positive(self) -> bool:
+        return self.code < 300
+
+    @property
+    def queue_id(self) -> str | None:
+        found = _QUEUE_ID.search(self.text)
+        return found[1] if found else None
+
+    def extensions(self) -> dict[str, list[str]]:
+        """Read it as an answer to EHLO."""
+        lines = [line[4:].upper().split() for line in self.text.split("\r\n")[1:]]
+        return {words[0]: words[1:] for words in lines if words}
+
+
+class SmtpClient(asyncio.Protocol):
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._can_write = asyncio.Event()
+        self._can_write.set()
+
+    @classmethod
+    async def connect(cls, address: Address, timeout: float) -> Self:
+        loop = asyncio.get_running_loop()
+        client = cls(timeout)
+        try:
+            async with asyncio.timeout(timeout):
+                if address.port is None:
+                    await loop.create_unix_connection(lambda: client, address.host)
+                else:
+                    await loop.create_connection(lambda: client, address.host, address.port)
+        except OSError as error:
+            raise PeerError(f"cannot connect to {address}: {error.strerror or 'timed out'}") from None
+        return client
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._inbox = Inbox(self._transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._inbox.feed(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._inbox.end()
+        self._can_write.set()
+
+    def pause_writing(self) -> None:
+        self._can_write.clear()
+
+    def resume_writing(self) -> None:
+        self._can_write.set()
+
+    @property
+    def is_in_step(self) -> bool:
+        """False once the server has closed, or has spoken unasked, as it does when it times out."""
+        return not (self._inbox.has_ended or len(self._inbox) or self._transport.is_closing())
+
+    def send(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    async def command(self, line: str) -> Reply:
+        if len(self._inbox):  # Taking this for the answer could pass on a 250 that nobody gave.
+            raise PeerError(f"it spoke out of turn: {(await self.reply()).text!r}")
+        self.send(line.encode("utf-8", "surrogateescape") + b"\r\n")
+        return await self.reply()
+
+    async def reply(self) -> Reply:
+        lines = []
+        try:
+            async with asyncio.timeout(self._timeout):
+                while len(lines) < _MAX_REPLY_LINES:
+                    line = await self._inbox.line(_MAX_REPLY_LINE)
+                    parsed = _REPLY_LINE.fullmatch(line)
+                    if parsed is None:
+                        raise PeerError(f"not an SMTP reply: {line[:80]!r}")
+                    lines.append(line.rstrip(b"\r\n"))
+                    if parsed[1] != b"-":
+                        return Reply(int(line[:3]), b"\r\n".join(lines).decode("utf-8", "replace"))
+        except TimeoutError:
+            raise PeerError(f"no reply within {self._timeout:g} s") from None
+        except EOFError:
+            raise PeerError("it closed the connection") from None
+        except LineTooLongError:
+            pass
+        raise PeerError("its reply is too long")
+
+    async def send_message(self, pieces: Iterator[bytes]) -> Reply:
+        """Send what follows a 354, and return the answer to it."""
+        for number, piece in enumerate(stuffed(pieces)):
+            if number:
+                await self._room_to_write()
+            if not self.is_in_step:
+                raise PeerError("it broke off during the message")
+            self.send(piece)
+        return await self.reply()
+
+    async def _room_to_write(self) -> None:
+        await asyncio.sleep(0)  # A large message must not hold up the others.
+        try:
+            async with asyncio.timeout(self._timeout):
+                await self._can_write.wait()
+        except TimeoutError:
+            raise PeerError(f"it took no data for {self._timeout:g} s") from None
+
+    def quit(self) -> None:
+        self.send(b"QUIT\r\n")
+        self._transport.close()
+
+    def abort(self) -> None:
+        """Drop the connection. A message without its end mark is discarded by the server."""
+        self._transport.abort()

@@ -1,0 +1,53 @@
+"""Receiving a message into a spool, and showing it to the engine from there."""
+
+import asyncio
+
+from accfilter.engine.events import Incident
+from accfilter.engine.transaction import Transaction
+from accfilter.mail.headers import MAX_BLOCK_BYTES, split_message
+from accfilter.mail.stored import bare_message
+from accfilter.protocols.smtp.connection import SmtpConnection
+from accfilter.protocols.smtp.data import BLOCK_BYTES, DataDecoder
+from accfilter.protocols.spool import Spool
+from accfilter.verdict import Verdict
+
+TOO_LARGE = "552 5.3.4 Message too large"
+NO_ROOM = "452 4.3.1 Insufficient storage, try again later"
+NO_XFORWARD_HINT = (
+    "a message came without XFORWARD, so its client is unknown; list Postfix in xforward_peers, "
+    "and after the queue set smtp_send_xforward_command=yes"
+)
+
+
+async def receive(connection: SmtpConnection, spool: Spool) -> str | None:
+    """Read to the end of DATA. Return the reply to give if the message could not be kept."""
+    decoder, failure = DataDecoder(), None
+    while True:
+        received = await connection.from_client(connection.inbox.read, BLOCK_BYTES)
+        piece, following = decoder.feed(received)
+        is_too_large = spool.size + len(piece) > connection.limits.message_size
+        if failure is None and is_too_large and connection.may_fail_permanently:
+            failure = TOO_LARGE
+        if failure is None:
+            try:
+                spool.write(piece)
+            except OSError as error:
+                connection.service.incident(Incident.LIMIT_REACHED, f"cannot spool: {error.strerror}")
+                failure = NO_ROOM
+        if following is not None:
+            connection.inbox.unread(following)
+            return failure
+
+
+async def judge(transaction: Transaction, spool: Spool) -> Verdict:
+    file = spool.rewound()
+    start = file.read(2 * MAX_BLOCK_BYTES)
+    if start.endswith(b"\r"):
+        start += file.read(1)
+    block, piece = split_message(bare_message(start))
+    transaction.headers(block)
+    transaction.body(piece)
+    while transaction.wants_content and (piece := file.read(BLOCK_BYTES)):
+        await asyncio.sleep(0)  # A large message must not hold up the others.
+        transaction.body(piece)
+    return transaction.finish()

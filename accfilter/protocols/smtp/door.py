@@ -1,0 +1,43 @@
+"""The first moment of a proxy connection. A client refused here costs no SMTP session."""
+
+import asyncio
+from collections.abc import Callable
+from typing import cast
+
+from accfilter.engine import stamp
+from accfilter.engine.transaction import Client, Transaction
+from accfilter.protocols.service import Service
+from accfilter.protocols.smtp.repeats import RecentRefusals
+from accfilter.protocols.smtp.session import PROTOCOL, ProxySession, socket_end
+
+
+class Door(asyncio.Protocol):
+    def __init__(self, service: Service, repeats: RecentRefusals) -> None:
+        self._service = service
+        self._repeats = repeats
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        service, opening = self._service, None
+        if not service.has_room():
+            _turn_away(transport, "421 4.3.2 Too many connections, try again later")
+            return
+        if service.judge.settings.placement == "front":
+            address = socket_end(transport, "peername")[0]
+            if address not in service.proxy_protocol_peers and address not in service.xclient_peers:
+                opening = Transaction(service.judge, PROTOCOL, Client(address))
+                if refusal := opening.connect():
+                    _turn_away(transport, stamp.refusal_reply(refusal, in_greeting=True))
+                    return
+        session = ProxySession(service, self._repeats, opening)
+        transport.set_protocol(session)
+        session.connection_made(transport)
+
+
+def _turn_away(transport: asyncio.BaseTransport, reply: str) -> None:
+    cast(asyncio.Transport, transport).write(reply.encode() + b"\r\n")
+    transport.close()
+
+
+def proxy_factory(service: Service) -> Callable[[], asyncio.Protocol]:
+    repeats = RecentRefusals()
+    return lambda: Door(service, repeats)

@@ -1,0 +1,112 @@
+"""The stages' costs, and the budget table of a spam cascade whose refusal floors are fixed."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from accfilter.cascade.search import Floats, Outcomes, search
+from accfilter.cascade.table import BudgetTable
+from accfilter.features import STAGES
+from accfilter.training.dataset import Dataset, Mask
+from accfilter.training.examples import Example
+
+DEFAULT_DELTA = 0.25
+DELTAS = (0.0, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0)
+
+# Besides its features, each stage costs the commands, buffers and waiting that reaching it takes.
+_WAITING_SECONDS = (30e-6, 30e-6, 60e-6, 60e-6)
+_PACKETS = (3, 4, 5, 3)
+_HAM_LOSS = 20.0
+"""Junking or delaying one ham is counted as letting this many spam through."""
+_UNREAD_RISK = 0.005
+_STRANGER_SHARE = 0.1
+_OPTIONS_A_SIDE = 6
+
+
+def measured_costs(examples: Sequence[Example]) -> list[float]:
+    seconds = np.array([example.seconds for example in examples])
+    capped = np.minimum(seconds, np.quantile(seconds, 0.99, axis=0))  # Such as the suffix list's loading.
+    return _cumulative(capped.mean(axis=0) + _WAITING_SECONDS)
+
+
+def paper_costs(data: Dataset) -> list[float]:
+    """Packets exchanged and the entropy of the features' values, equally weighted (CEAS 2011)."""
+    entropies = []
+    for rows in data.matrices:
+        values = [rows.indices[start:end].tobytes() for start, end in itertools.pairwise(rows.indptr)]
+        shares = np.unique([hash(value) for value in values], return_counts=True)[1] / len(values)
+        entropies.append(-(shares * np.log2(shares)).sum())
+    return _cumulative(np.array(entropies) / max(sum(entropies), 1e-9) + np.array(_PACKETS) / sum(_PACKETS))
+
+
+def _cumulative(each: Floats) -> list[float]:
+    return [round(float(cost), 3) for cost in np.cumsum(each) / each.sum()]
+
+
+def outcomes_of(familiar: Floats, stranger: Floats, is_spam: Mask) -> Outcomes:
+    """Expect mostly regular senders and some strangers, so that a tight budget spares both."""
+    is_spam = np.tile(is_spam, 2)[:, None].repeat(len(STAGES), axis=1)
+    weights = np.repeat([1 - _STRANGER_SHARE, _STRANGER_SHARE], len(familiar))
+    return Outcomes(np.vstack([familiar, stranger]), is_spam * 1.0, ~is_spam * 1.0, weights)
+
+
+def budget_table(
+    outcomes: Outcomes,
+    floors: Floats,
+    tag_threshold: float,
+    costs: Sequence[float],
+    delta: float,
+    sensitivity: float,
+) -> BudgetTable:
+    """Search γ. With λ = 0 the idle policy stops early only to refuse."""
+    last = np.array([[tag_threshold, tag_threshold]])
+    options = [_options(outcomes, stage, floor) for stage, floor in enumerate(floors[:-1])]
+    losses = _cautious(outcomes, tag_threshold, costs)
+    grid = search(losses, [*options, last], costs)
+    if sensitivity > 0:
+        idle = grid.thresholds(grid.best_for_sensitivity(sensitivity))
+        options = [_no_further_than(*idle[stage], own) for stage, own in enumerate(options)]
+        grid = search(losses, [*options, last], costs)
+    return BudgetTable.from_grid(grid, search(outcomes, grid.options, costs).error, DELTAS, delta)
+
+
+def _cautious(outcomes: Outcomes, tag_threshold: float, costs: Sequence[float]) -> Outcomes:
+    """Weigh mistakes so that the search spends the budget it has, rather than trusting luck.
+
+    Stopping early gets no credit for being right where the whole message misleads, and pays a
+    little for what it leaves unread.
+    """
+    if_low, if_high = outcomes.loss_if_low, outcomes.loss_if_high * _HAM_LOSS
+    at_the_end = np.where(outcomes.margins >= tag_threshold, if_high, if_low)[:, -1:]
+    unread = _UNREAD_RISK * (1 - np.array(costs))
+    return Outcomes(
+        outcomes.margins,
+        np.maximum(if_low, at_the_end) + unread,
+        np.maximum(if_high, at_the_end) + unread,
+        outcomes.weights,
+    )
+
+
+def _options(outcomes: Outcomes, stage: int, floor: float) -> Floats:
+    """Return (low, high) pairs, the first being the one that reads on unless it refuses."""
+    margins = outcomes.margins[:, stage]
+    is_spam = outcomes.loss_if_low[:, stage] > 0
+    ham, spam = margins[~is_spam], margins[is_spam]
+    # Early, mail is called spam only beyond nearly all ham, and never on even odds.
+    highs = np.maximum(np.quantile(ham, [1, 0.999, 0.997, 0.99]) + 1e-6, 1.0)
+    highs = np.unique(np.minimum([*highs, (highs[0] + min(floor, 30)) / 2, floor], floor))[::-1]
+    lows = np.unique(
+        [
+            -np.inf,
+            *np.quantile(ham, np.linspace(0.15, 0.9, _OPTIONS_A_SIDE)),
+            *np.quantile(spam, [0.001, 0.01, 0.05]),
+        ]
+    )
+    pairs = [(low, high) for high in highs for low in lows if low < high]
+    return np.array(pairs + [(high, high) for high in highs])
+
+
+def _no_further_than(low: float, high: float, options: Floats) -> Floats:
+    nested = options[(options[:, 0] >= low) & (options[:, 1] <= high)]
+    return np.vstack([[low, high], nested, [high, high]])

@@ -1,0 +1,63 @@
+"""Fitting each stage's logistic regression, and blending their margins into stage scores."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.sparse import csr_matrix
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+
+from accfilter.cascade.linear import Linear
+from accfilter.cascade.search import Floats
+from accfilter.features import STAGES
+from accfilter.training.dataset import Dataset, Mask
+
+# The stages are fitted apart and their margins summed. A joint fit leans on whatever separates the
+# training mail most easily, the sender, and then has nothing to say about a stranger's content.
+BLEND = ((1.0,), (0.6, 0.6), (0.4, 0.4, 1.0), (0.3, 0.3, 0.7, 1.0))
+
+_INVERSE_REGULARISATION = (15, 15, 80, 160)
+_FEWEST_OF_A_CLASS = 5
+
+
+def fit_stage(stage: int, rows: csr_matrix, is_positive: Mask, weights: Floats) -> Linear:
+    """Fit on the rows with weight, the classes balanced. With too few it learns nothing."""
+    weights = weights * (np.diff(rows.indptr) > 0)
+    for members in (is_positive, ~is_positive):
+        if np.count_nonzero(weights[members]) < _FEWEST_OF_A_CLASS:
+            return Linear(STAGES[stage], np.zeros(rows.shape[1]), 0.0)
+        weights[members] /= weights[members].sum()
+    used = weights > 0
+    classifier = LogisticRegression(
+        C=_INVERSE_REGULARISATION[stage],
+        solver="liblinear",
+        dual=True,
+        tol=1,
+        max_iter=10,
+        random_state=0,
+    )
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        classifier.fit(rows[used], is_positive[used], weights[used] * used.sum() / 2)
+    return Linear(STAGES[stage], classifier.coef_[0], float(classifier.intercept_[0]))
+
+
+def fit_stages(data: Dataset, include: Mask) -> list[Linear]:
+    return [
+        fit_stage(stage, rows, data.is_spam, data.weights * include)
+        for stage, rows in enumerate(data.matrices)
+    ]
+
+
+def margins(classifiers: Sequence[Linear], matrices: Sequence[csr_matrix]) -> Floats:
+    """Return `Linear.margin` for many messages at once, a column a stage."""
+    return np.column_stack(
+        [
+            rows @ classifier.weights + classifier.bias * (np.diff(rows.indptr) > 0)
+            for classifier, rows in zip(classifiers, matrices, strict=True)
+        ]
+    )
+
+
+def stage_scores(stage_margins: Floats, blend: Sequence[Sequence[float]] = BLEND) -> Floats:
+    return np.stack([stage_margins[..., : len(row)] @ np.array(row) for row in blend], axis=-1)

@@ -1,0 +1,52 @@
+"""Examples as sparse matrices, with the weight that each should have in a fit."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_matrix
+
+from accfilter.cascade.search import Floats
+from accfilter.features import STAGES, Stage
+from accfilter.features.hashing import Hashed, gram_value
+from accfilter.training.examples import Example
+
+Mask = NDArray[np.bool_]
+
+
+def matrix(stage: Stage, rows: Sequence[Hashed]) -> csr_matrix:
+    """Build the matrix whose product with a `Linear`'s weights gives its margins."""
+    ends = np.cumsum([0, *(len(tokens) + len(grams) for tokens, grams in rows)], dtype=np.int32)
+    slots = np.empty(ends[-1], np.int32)
+    values = np.empty(ends[-1], np.float32)
+    for start, end, (tokens, grams) in zip(ends[:-1], ends[1:], rows, strict=True):
+        middle = start + len(tokens)
+        slots[start:middle], values[start:middle] = tokens, stage.token_value
+        slots[middle:end], values[middle:end] = grams, gram_value(len(grams))
+    return csr_matrix((values, slots, ends), shape=(len(rows), 1 << stage.bits))
+
+
+class Dataset:
+    def __init__(self, examples: Sequence[Example]) -> None:
+        self.examples = examples
+        self.is_spam: Mask = np.array([example.is_spam for example in examples], bool)
+        self.senders = np.array([example.sender for example in examples], object)
+        self.matrices = [
+            matrix(stage, [example.features[index] for example in examples])
+            for index, stage in enumerate(STAGES)
+        ]
+        # One busy list, or one spam run, must not be all that a class looks like.
+        self.weights: Floats = np.array([example.weight for example in examples]) * np.minimum(
+            _damped([(example.is_spam, example.sender) for example in examples]),
+            _damped([(example.is_spam, example.checksum) for example in examples]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+
+def _damped(keys: Sequence[Hashable]) -> Floats:
+    """Make n examples with one key count as √n."""
+    counts = Counter(keys)
+    return np.array([counts[key] ** -0.5 for key in keys])

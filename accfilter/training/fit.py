@@ -1,0 +1,120 @@
+"""From labelled examples to a model: classifiers, refusal floors, tag threshold and budget table."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from accfilter.cascade.model import Model
+from accfilter.cascade.search import Floats
+from accfilter.errors import TrainingError
+from accfilter.features import BODY, senders
+from accfilter.features.views import WHOLE_CLIENT
+from accfilter.networks import NetworkSet
+from accfilter.training import budgets, folds
+from accfilter.training.classifiers import BLEND, fit_stages, stage_scores
+from accfilter.training.corpus import Corpus, Progress, no_progress
+from accfilter.training.dataset import Dataset, Mask
+from accfilter.training.floors import misfiled, set_floors
+from accfilter.training.levelling import level
+from accfilter.training.report import training_report
+
+FEWEST_OF_A_CLASS = 10
+SPAM_LEVEL = "spam"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    trusted: NetworkSet = field(default_factory=NetworkSet)
+    costs: Sequence[float] | Literal["measured", "paper"] = "measured"
+    delta: float = budgets.DEFAULT_DELTA
+    sensitivities: Mapping[str, float] = field(default_factory=dict)
+    """λ for each level of the label hierarchy."""
+    ham_tagged: float = 0.001
+    is_starter: bool = False
+
+
+def fit(corpus: Corpus, recipe: Recipe, progress: Progress = no_progress) -> Model:
+    _require_both_classes(corpus)
+    examples, warnings = level(corpus.examples)
+    data = Dataset(examples)
+    steps = itertools.count(1)
+    total = 2 * folds.TIME_FOLDS + folds.STRANGER_FOLDS + 1
+
+    def step() -> None:
+        progress("Fitting", next(steps), total)
+
+    set_aside: Mask = np.zeros(len(data), bool)
+    familiar = stage_scores(folds.familiar_margins(data, ~set_aside, step))
+    set_aside = misfiled(data, familiar[:, BODY], set_aside)
+    stranger = stage_scores(folds.StrangerFolds(data).margins(~set_aside, step))
+    # Misfiled spam vouches for its kind, so more shows once the plainest is gone.
+    second_look = np.where(familiar[:, BODY] > 0, stranger[WHOLE_CLIENT, :, BODY], 0)
+    set_aside = misfiled(data, second_look, set_aside)
+    if set_aside.any():
+        familiar = stage_scores(folds.familiar_margins(data, ~set_aside, step))
+    classifiers = fit_stages(data, ~set_aside)
+    progress("Fitting", total, total)
+
+    ham = ~data.is_spam & ~set_aside
+    floors = set_floors(data, stranger, ham)
+    tag_threshold = min(
+        _tag_threshold(familiar[ham, BODY], recipe.ham_tagged), float(floors.by_view[:, BODY].min())
+    )
+    costs = _costs(data, recipe)
+    kept = ~set_aside
+    table = budgets.budget_table(
+        budgets.outcomes_of(familiar[kept], stranger[WHOLE_CLIENT, kept], data.is_spam[kept]),
+        floors.by_view[WHOLE_CLIENT],
+        tag_threshold,
+        costs,
+        recipe.delta,
+        recipe.sensitivities.get(SPAM_LEVEL, 0.0),
+    )
+    ham_examples = list(itertools.compress(examples, ham))
+    return Model(
+        classifiers=classifiers,
+        blend=BLEND,
+        costs=costs,
+        floors=floors.by_view.tolist(),
+        tag_threshold=tag_threshold,
+        table=table,
+        trusted=recipe.trusted,
+        list_hosts=frozenset(
+            senders.neighbourhood(example.envelope)
+            for example in ham_examples
+            if example.is_list_mail and example.envelope.client_ip
+        ),
+        ham_senders=frozenset(senders.fingerprint(example.envelope) for example in ham_examples),
+        report=training_report(
+            data, familiar, floors, tag_threshold, set_aside, corpus.skipped, warnings
+        ),
+        is_starter=recipe.is_starter,
+    )
+
+
+def _require_both_classes(corpus: Corpus) -> None:
+    spam = sum(example.is_spam for example in corpus.examples)
+    counts = {"ham": len(corpus.examples) - spam, "spam": spam}
+    missing = [label for label, count in counts.items() if count < FEWEST_OF_A_CLASS]
+    if missing:
+        skipped = "".join(f"; {count} skipped as {why}" for why, count in corpus.skipped.items())
+        raise TrainingError(
+            f"not enough {' or '.join(missing)}: found {counts['ham']} ham and {spam} spam{skipped}. "
+            f"Give at least {FEWEST_OF_A_CLASS} of each, and better 150 or more, with "
+            + " and ".join(f"--{label} PATH" for label in missing)
+        )
+
+
+def _tag_threshold(ham_scores: Floats, share: float) -> float:
+    return max(float(np.quantile(ham_scores, 1 - share)), 0.0) + 1e-6
+
+
+def _costs(data: Dataset, recipe: Recipe) -> Sequence[float]:
+    if not isinstance(recipe.costs, str):
+        return recipe.costs
+    if recipe.costs == "paper":
+        return budgets.paper_costs(data)
+    return budgets.measured_costs(data.examples)

@@ -1,0 +1,98 @@
+"""The training report that a model carries: what it was fitted on and what it can vouch for."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import roc_auc_score
+
+from accfilter.cascade.search import Floats
+from accfilter.features import BODY, STAGE_NAMES
+from accfilter.features.views import WHOLE_CLIENT, view_of
+from accfilter.training.dataset import Dataset, Mask
+from accfilter.training.examples import Example
+from accfilter.training.floors import FEWEST_SENDERS, Floors, interval
+
+_MOST_LISTED = 20
+
+
+def training_report(
+    data: Dataset,
+    scores: Floats,
+    floors: Floors,
+    tag_threshold: float,
+    set_aside: Mask,
+    skipped: Mapping[str, int],
+    warnings: list[str],
+) -> dict[str, Any]:
+    """Describe a fit. `scores` are out-of-fold, a column a stage."""
+    ham, spam = ~data.is_spam & ~set_aside, data.is_spam
+    over_floor = scores >= floors.by_view[[view_of(example.envelope) for example in data.examples]]
+    refused_at = np.where(over_floor.any(axis=1), over_floor.argmax(axis=1), -1)
+    is_caught = (refused_at >= 0) | (scores[:, BODY] >= tag_threshold)
+    stages = []
+    for stage, name in enumerate(STAGE_NAMES):
+        set_by = floors.set_by[stage]
+        stages.append(
+            {
+                "name": name,
+                "ham_senders": floors.senders[stage],
+                "floor": None if set_by is None else float(floors.by_view[WHOLE_CLIENT, stage]),
+                "set_by": None if set_by is None else _described(data.examples[set_by]),
+                "spam_refused": float(np.mean(refused_at[spam] == stage)),
+            }
+        )
+    sender_count = floors.senders[BODY]
+    return {
+        "trained_at": int(time.time()),
+        "ham": _class_summary(data, ~spam),
+        "spam": _class_summary(data, spam),
+        "skipped": dict(skipped),
+        "stages": stages,
+        "auc": float(roc_auc_score(spam[~set_aside], scores[~set_aside, BODY])),
+        "spam_caught": float(is_caught[spam].mean()),
+        "ham_tagged": float(is_caught[ham].mean()),
+        "ham_refused": int((refused_at[ham] >= 0).sum()),
+        "new_senders": {
+            "tested": sender_count,
+            "refused": floors.senders_at_risk,
+            "upper_bound": interval(floors.senders_at_risk, sender_count)[1],
+        },
+        "misfiled_count": int(set_aside.sum()),
+        "misfiled": [_described(data.examples[i]) for i in np.flatnonzero(set_aside)[:_MOST_LISTED]],
+        "warnings": warnings + _limits(floors, int(ham.sum())),
+    }
+
+
+def _limits(floors: Floors, ham_count: int) -> list[str]:
+    limits = []
+    silent = [name for name, n in zip(STAGE_NAMES, floors.senders, strict=True) if n < FEWEST_SENDERS]
+    if silent:
+        limits.append(
+            f"It cannot yet vouch for refusing at {', '.join(silent)}: that takes ham from "
+            f"{FEWEST_SENDERS} different senders, and there are {min(floors.senders)}. "
+            "It still tags. Add ham from more senders, with its Received headers."
+        )
+    if ham_count < 1000:
+        limits.append(
+            f"With {ham_count} ham it cannot yet vouch for tagging fewer than about 1 ham in "
+            f"{ham_count}. Stay in observe or tag mode, and train again when you have 1,000."
+        )
+    return limits
+
+
+def _class_summary(data: Dataset, members: Mask) -> dict[str, Any]:
+    times = [data.examples[index].arrived for index in np.flatnonzero(members)]
+    known = [arrived for arrived in times if arrived and 0 < arrived < 2**32]
+    span = np.quantile(known, [0.01, 0.99], method="nearest") if known else ()
+    return {
+        "messages": int(members.sum()),
+        "senders": len(set(data.senders[members])),
+        "dates": [time.strftime("%Y-%m-%d", time.gmtime(moment)) for moment in span],
+    }
+
+
+def _described(example: Example) -> dict[str, str]:
+    sender = example.envelope.sender or example.author_domain
+    return {"source": example.source, "sender": sender, "subject": example.subject}

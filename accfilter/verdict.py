@@ -1,0 +1,81 @@
+"""What was decided about a message. The same values appear in headers, logs, metrics and history."""
+
+import enum
+from typing import Any, NamedTuple
+
+
+class Action(enum.StrEnum):
+    ACCEPT = "accept"
+    TAG = "tag"
+    DEFER = "defer"
+    REJECT = "reject"
+
+
+class Reason(enum.StrEnum):
+    HAM = "ham"
+    SPAM = "spam"
+    REFUSAL_FLOOR = "refusal_floor"
+    EARLY_HAM = "early_ham"
+    EARLY_SPAM = "early_spam"
+    NO_OBJECTION = "no_objection"
+    UNDER_LOAD = "under_load"
+    NEW_SENDER = "new_sender"
+    DENY_RULE = "deny_rule"
+    ALLOW_RULE = "allow_rule"
+    CORRECTED = "corrected"
+    POSTMASTER = "postmaster"
+    TRUSTED_RELAY = "trusted_relay"
+    LIST_MAIL = "list_mail"
+    ALREADY_QUEUED = "already_queued"
+    MODEL_FAULT = "model_fault"
+    LOGGED_IN = "logged_in"
+    LOCAL = "local"
+    OWN_NETWORK = "own_network"
+    UNSCORED_ERROR = "unscored_error"
+    UNSCORED_OVERLOAD = "unscored_overload"
+
+
+OUR_OWN_MAIL = frozenset({Reason.LOGGED_IN, Reason.LOCAL, Reason.OWN_NETWORK})
+UNSCORED = frozenset({Reason.UNSCORED_ERROR, Reason.UNSCORED_OVERLOAD})
+NO_STAGE = "none"
+
+
+class Verdict(NamedTuple):
+    """Read it by name: later releases may add fields."""
+
+    id: str
+    time: float
+    protocol: str
+    action: Action
+    """What was done."""
+    verdict: Action
+    """What `enforce` does with this message."""
+    reason: Reason
+    rule: str | None
+    stage: str
+    score: float | None
+    """Log-odds of spam."""
+    cost: float
+    category: str | None
+    mode: str
+    budget: float
+    model: str
+    client_ip: str | None
+    helo: str | None
+    sender: str | None
+    recipients: tuple[str, ...]
+    subject: str | None
+    stage_seconds: tuple[float, ...]
+    queue_id: str | None = None
+    next_hop: str | None = None
+    """The next hop's answer to the message, where the proxy relayed it."""
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.action is Action.REJECT or self.action is Action.DEFER
+
+    def as_record(self) -> dict[str, Any]:
+        """Return the fields that logs and history keep, ready for JSON."""
+        record = self._asdict()
+        del record["stage_seconds"]
+        return record
