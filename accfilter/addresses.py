@@ -1,6 +1,11 @@
 """Where a listener or a next hop is: a TCP host and port, or a unix socket."""
 
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from accfilter import networks
+
+if TYPE_CHECKING:
+    import asyncio
 
 
 class Address(NamedTuple):
@@ -24,3 +29,11 @@ class Address(NamedTuple):
         if self.port is None:
             return f"unix:{self.host}"
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def socket_end(transport: "asyncio.BaseTransport", end: str) -> tuple[str, int]:
+    """Return one end's address and port. A unix socket counts as loopback."""
+    name = transport.get_extra_info(end)
+    if not isinstance(name, tuple):
+        return "127.0.0.1", 0
+    return (networks.canonical(name[0]) or name[0]) if ":" in name[0] else name[0], name[1]

@@ -19,3 +19,7 @@ class ModelError(AccfilterError):
 
 class TrainingError(AccfilterError):
     """The mail given is not enough to fit a model."""
+
+
+class StoreError(AccfilterError):
+    """The store cannot be opened, read or written."""

@@ -39,3 +39,10 @@ def require_writable(path: Path) -> None:
         raise AccfilterError(f"cannot write {path}: the folder {path.parent} does not exist")
     if not os.access(path.parent, os.W_OK):
         raise AccfilterError(f"cannot write {path}: no permission to write in {path.parent}")
+
+
+def hand_to_owner_of_folder(path: Path) -> None:
+    """What root makes in the daemon's folder must stay usable by the daemon."""
+    if os.geteuid() == 0:
+        folder = path.parent.stat()
+        os.chown(path, folder.st_uid, folder.st_gid, follow_symlinks=False)

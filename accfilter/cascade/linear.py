@@ -15,6 +15,10 @@ class Linear:
         self.bias = bias
         self._weight_at = self.weights.data.__getitem__  # For a few slots this beats numpy.
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Let the supervisor send it to its workers."""
+        return Linear, (self.stage, self.weights.astype(np.float16), self.bias)
+
     def margin(self, features: Hashed) -> float:
         """Return this stage's own log-odds. Where nothing is known they are even."""
         tokens, grams = features

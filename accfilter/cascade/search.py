@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating]
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Grid:
         improves = np.append(True, error[1:] < np.minimum.accumulate(error)[:-1])
         frontier = order[improves]
         affordable = np.searchsorted(guarded[frontier], budgets + 1e-9, side="right") - 1
-        return frontier[np.maximum(affordable, 0)]
+        return np.asarray(frontier[np.maximum(affordable, 0)])
 
 
 def search(outcomes: Outcomes, options: Sequence[Floats], costs: Sequence[float]) -> Grid:
@@ -83,14 +83,14 @@ def search(outcomes: Outcomes, options: Sequence[Floats], costs: Sequence[float]
         for stops, loss in ((stops_low, outcomes.loss_if_low), (stops_high, outcomes.loss_if_high)):
             lost = _totals(cell, weights * loss[:, stage], bin_counts, [*goes_on, stops * 1.0])
             error += lost.reshape(spread)
-        stops = (stops_low | stops_high) * 1.0
-        share = _totals(cell, weights, bin_counts, [*goes_on, stops]).reshape(spread)
+        ends = (stops_low | stops_high) * 1.0
+        share = _totals(cell, weights, bin_counts, [*goes_on, ends]).reshape(spread)
         mean += share * costs[stage]
         mean_square += share * costs[stage] ** 2
         worst[can_reach] = costs[stage]
         leaves_gap = stage_options[:, 0] < stage_options[:, 1]
         can_reach &= leaves_gap.reshape((1,) * stage + spread[stage:])
-        goes_on.append(1 - stops)
+        goes_on.append(1.0 - ends)
     deviation = np.sqrt(np.maximum(mean_square - mean**2, 0))
     return Grid(options, error.ravel(), mean.ravel(), deviation.ravel(), worst.ravel())
 

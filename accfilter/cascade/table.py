@@ -1,5 +1,6 @@
 """The budget→γ table: a policy for every budget, in steps of 0.001, for each of several Δ."""
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -37,13 +38,12 @@ class BudgetTable:
         return self.policies[self.rows.item(0, STEPS)]
 
     def policy(self, budget: float, delta: float | None = None) -> Policy:
-        row = self.deltas.index(self.default_delta if delta is None else delta)
+        """Return the policy for a budget, from the first row that is at least as wary as Δ."""
+        row = bisect.bisect_left(self.deltas, self.default_delta if delta is None else delta)
         return self.policies[self.rows.item(row, min(max(int(budget * STEPS + 1e-6), 0), STEPS))]
 
     @classmethod
-    def from_grid(
-        cls, grid: Grid, errors: Floats, deltas: Sequence[float], default: float
-    ) -> Self:
+    def from_grid(cls, grid: Grid, errors: Floats, deltas: Sequence[float], default: float) -> Self:
         """Tabulate a grid. Its first policy is the idle one, and fills every row that affords it.
 
         `errors` are the plain error rates to show, where the grid weighs some mistakes more.

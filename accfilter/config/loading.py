@@ -70,10 +70,18 @@ def load_settings(file: Path | None = None, flags: Mapping[str, Any] | None = No
     for name, value in (flags or {}).items():
         if value is not None and value != ():
             override(name, value, "--" + name.replace("_", "-"))
+    return validated(tree, origins, folders)
+
+
+def validated(
+    tree: Mapping[str, Any],
+    origins: dict[Key, str] | None = None,
+    folders: Mapping[str, Path] | None = None,
+) -> Settings:
     try:
         return Settings.model_validate(tree, context=folders)
     except ValidationError as error:
-        raise ConfigError("\n".join(_explain(e, origins) for e in error.errors())) from None
+        raise ConfigError("\n".join(_explain(e, origins or {}) for e in error.errors())) from None
 
 
 def _read_file(file: Path, origins: dict[Key, str]) -> dict[str, Any]:
@@ -95,8 +103,10 @@ def _parse(source: bytes | str, name: str, origins: dict[Key, str]) -> Any:
         ]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
-        hint = "indent with spaces" if "\\t" in str(error.problem) else (
-            "check the indentation, and quote values that start with [, * or @"
+        hint = (
+            "indent with spaces"
+            if "\\t" in str(error.problem)
+            else ("check the indentation, and quote values that start with [, * or @")
         )
         where = f"{name}, line {mark.line + 1}" if mark else name
         raise ConfigError(f"{where}: not valid YAML ({error.problem}); {hint}") from None

@@ -76,6 +76,11 @@ class Limits(Section):
 
 class Storage(Section):
     history_days: Positive = setting(30, "How long verdicts are kept.")
+    quarantine_days: values.Amount = setting(
+        14, "How long mail refused after DATA is kept. 0 keeps none."
+    )
+    quarantine_size: Size = setting(1024 * _MEGABYTE, "Beyond this, the oldest of it goes.")
+    message_size: Size = setting(10 * _MEGABYTE, "The largest message that is kept.")
 
 
 def _default_state_dir() -> Path:
@@ -153,6 +158,9 @@ class Settings(Section):
         description="Where the store is kept. By default, `~/.local/state/accfilter`.",
     )
     store: Storage = section(Storage)
+
+    def mode_with(self, is_starter: bool) -> Mode:
+        return Mode.OBSERVE if is_starter and not self.allow_starter else self.mode
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -2,6 +2,7 @@
 
 import enum
 
+from accfilter.store.contract import Item
 from accfilter.verdict import Verdict
 
 
@@ -27,6 +28,9 @@ class Observer:
 
     def incident(self, kind: Incident, detail: str) -> None:
         """Something that the operator should know of went wrong."""
+
+    def kept(self, item: Item, message: bytes) -> None:
+        """A message should go on one of the store's shelves."""
 
     def marked(self, key: str, expires: float) -> None:
         """A mark was set, which other workers and hosts should know of."""

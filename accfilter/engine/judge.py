@@ -35,7 +35,9 @@ class Surroundings:
 
 
 class Judge:
-    def __init__(self, model: Model, settings: Settings, around: Surroundings | None = None) -> None:
+    def __init__(
+        self, model: Model, settings: Settings, around: Surroundings | None = None
+    ) -> None:
         self.model = model
         self.settings = settings
         pinned = Allowance(1.0 if settings.budget is None else settings.budget)
@@ -44,9 +46,9 @@ class Judge:
         self.trusted = NetworkSet([*model.trusted.networks, *settings.trusted])
         self.allow = RuleList("allow", settings.allow)
         self.deny = RuleList("deny", settings.deny)
-        self.only_observes = model.is_starter and not settings.allow_starter
-        self.mode = Mode.OBSERVE if self.only_observes else settings.mode
-        self._recipient_modes = {} if self.only_observes else settings.recipient_modes
+        self.mode = settings.mode_with(model.is_starter)
+        only_observes = model.is_starter and not settings.allow_starter
+        self._recipient_modes = {} if only_observes else settings.recipient_modes
         self.waits_for_recipient = bool(
             settings.refuse_at == "rcpt"
             or settings.defer_new_senders

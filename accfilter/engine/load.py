@@ -71,7 +71,9 @@ class DeltaChooser:
         if budget >= 1:
             self._debt = 0.0
         else:
-            self._debt = min(max(self._debt + cost - self._AIM * budget, 0.0), 50 * self._DEBT_A_ROW)
+            self._debt = min(
+                max(self._debt + cost - self._AIM * budget, 0.0), 50 * self._DEBT_A_ROW
+            )
 
     def delta(self, table: BudgetTable) -> float:
         row = table.deltas.index(table.default_delta) + int(self._debt / self._DEBT_A_ROW)

@@ -17,7 +17,17 @@ class Exit(enum.Enum):
 
 
 class Reading:
-    __slots__ = ("arrival", "exit", "features", "in_full", "margins", "model", "policy", "score", "seconds")
+    __slots__ = (
+        "arrival",
+        "exit",
+        "features",
+        "in_full",
+        "margins",
+        "model",
+        "policy",
+        "score",
+        "seconds",
+    )
 
     def __init__(self, model: Model, policy: Policy, arrival: Arrival, in_full: bool) -> None:
         self.model = model
@@ -71,6 +81,8 @@ class Reading:
         # The idle policy's γ is the whole-client floor, which another view's floor may exceed.
         is_own_threshold = self.policy.suspect_from[stage] < self.model.floors[0][stage]
         is_last_affordable = self.policy.accept_below[stage] >= self.policy.suspect_from[stage]
-        if self.score >= self.policy.suspect_from[stage] and (is_own_threshold or is_last_affordable):
+        if self.score >= self.policy.suspect_from[stage] and (
+            is_own_threshold or is_last_affordable
+        ):
             return Exit.SUSPECT
         return None

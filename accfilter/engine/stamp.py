@@ -1,5 +1,8 @@
 """How a verdict is put into words: header fields and SMTP replies. No sender's text goes in."""
 
+import functools
+
+from accfilter.config.settings import Settings
 from accfilter.config.values import Mode
 from accfilter.verdict import OUR_OWN_MAIL, Action, Reason, Verdict
 
@@ -16,25 +19,28 @@ def verdict_value(verdict: Verdict) -> str:
     )
 
 
-def fields_to_add(verdict: Verdict, flag_header: str) -> list[tuple[str, str]]:
+def fields_to_add(verdict: Verdict, settings: Settings) -> list[tuple[str, str]]:
     if verdict.reason in OUR_OWN_MAIL:
         return []
     fields = [(VERDICT_FIELD, verdict_value(verdict))]
     if verdict.category:
         fields.append((CATEGORY_FIELD, verdict.category))
     if verdict.action is Action.TAG:
-        fields.append((flag_header, "YES"))
+        fields.append((settings.flag_header, "YES"))
     return fields
 
 
-def names_to_remove(verdict: Verdict, flag_header: str) -> frozenset[bytes]:
+@functools.cache
+def our_names(flag_header: str | None) -> frozenset[bytes]:
     """Return, in lower case, the fields that only we may write."""
+    names = filter(None, [VERDICT_FIELD, CATEGORY_FIELD, flag_header])
+    return frozenset(name.lower().encode() for name in names)
+
+
+def names_to_remove(verdict: Verdict, flag_header: str) -> frozenset[bytes]:
     if verdict.reason in OUR_OWN_MAIL:
         return frozenset()
-    names = [VERDICT_FIELD, CATEGORY_FIELD]
-    if verdict.mode != Mode.OBSERVE:
-        names.append(flag_header)
-    return frozenset(name.lower().encode() for name in names)
+    return our_names(None if verdict.mode == Mode.OBSERVE else flag_header)
 
 
 def refusal_reply(verdict: Verdict, in_greeting: bool = False) -> str:

@@ -15,7 +15,7 @@ The order of precedence:
 A failure of ours never gives a permanent refusal.
 """
 
-import os
+import random
 import time
 import traceback
 from typing import NamedTuple
@@ -44,6 +44,9 @@ class Client(NamedTuple):
     """The `sendmail` command on this host."""
     is_queued: bool = False
     """The sender already has its 250."""
+    has_named_recipient: bool = False
+    """We hear of it only at RCPT, so that nothing is gained by refusing its sender."""
+    shows_content: bool = True
 
 
 class Ruling(NamedTuple):
@@ -56,7 +59,8 @@ class Ruling(NamedTuple):
 
 class Transaction:
     def __init__(self, judge: Judge, protocol: str, client: Client) -> None:
-        self.id = os.urandom(6).hex()
+        # The time comes first so that the history's index grows at its end.
+        self.id = f"{int(judge.around.clock()):08x}{random.getrandbits(40):010x}"
         self.judge = judge
         self._protocol = protocol
         self._client = client
@@ -71,7 +75,7 @@ class Transaction:
         self._shield: Ruling | None = None
         self._envelope_refusal: Verdict | None = None
         self._mode: Mode | None = None
-        self._recipients: list[str] = []
+        self.recipients: dict[str, None] = {}
         self._refused: list[str] = []
         self._all_recipients_denied: str | None = None
         self._subject: str | None = None
@@ -118,6 +122,10 @@ class Transaction:
         """Whether recipients will be refused, unless one has a reason to be spared."""
         return self._envelope_refusal is not None and self.judge.mode is Mode.ENFORCE
 
+    @property
+    def may_refuse_recipients(self) -> bool:
+        return self.judge.waits_for_recipient or self.reading.exit is Exit.SUSPECT
+
     def recipient(self, address: str) -> Verdict | None:
         address = address[-_ADDRESS_LENGTH:]
         mode = self.judge.mode_for(address)
@@ -137,8 +145,8 @@ class Transaction:
             self._all_recipients_denied = denied
         if self._mode is None or _SEVERITY[mode] < _SEVERITY[self._mode]:
             self._mode = mode
-        if len(self._recipients) < _RECORDED_RECIPIENTS and address not in self._recipients:
-            self._recipients.append(address)
+        if len(self.recipients) < self.judge.settings.limits.recipients:
+            self.recipients[address] = None
         if shield := self._recipient_shield(address):
             self._protect(shield.reason, shield.rule)
             self._read(MAIL)
@@ -147,6 +155,14 @@ class Transaction:
     def wants_content(self) -> bool:
         """Whether any more of the message could change the verdict."""
         return self._settled is None and self.reading.exit is None and not self._is_denied()
+
+    @property
+    def wants_copy(self) -> bool:
+        """Whether the whole message may be needed once it is judged."""
+        may_be_refused = (self._mode or self.judge.mode) is Mode.ENFORCE and (
+            self.wants_content or self._ruling().action is Action.REJECT
+        )
+        return may_be_refused and self.judge.settings.store.quarantine_days > 0
 
     def headers(self, block: bytes) -> None:
         self._subject = subject_of(block)[:200]
@@ -167,13 +183,13 @@ class Transaction:
                 self._fail(Reason.UNSCORED_ERROR)
             self.reading.seconds[BODY] += time.perf_counter() - started
 
-    def finish(self) -> Verdict:
+    def finish(self, queue_id: str | None = None) -> Verdict:
         """Return the verdict on the whole message. The protocol acts on it and then reports it."""
         self._read(BODY)
-        return self.verdict_so_far()
+        return self.verdict_so_far(queue_id)
 
-    def verdict_so_far(self) -> Verdict:
-        return self._verdict(self._ruling(), self._mode or self.judge.mode)
+    def verdict_so_far(self, queue_id: str | None = None) -> Verdict:
+        return self._verdict(self._ruling(), self._mode or self.judge.mode, queue_id)
 
     def report(self, verdict: Verdict) -> Verdict:
         observer = self.judge.around.observer
@@ -222,7 +238,8 @@ class Transaction:
         if action is Action.DEFER:
             return True
         judge = self.judge
-        return action is Action.REJECT and judge.mode is Mode.ENFORCE and not judge.waits_for_recipient
+        waits = judge.waits_for_recipient or self._client.has_named_recipient
+        return action is Action.REJECT and judge.mode is Mode.ENFORCE and not waits
 
     def _recipient_shield(self, address: str) -> Ruling | None:
         if rule := self.judge.allow.for_recipient(address):
@@ -313,7 +330,7 @@ class Transaction:
             return Ruling(Action.TAG, Reason.LIST_MAIL)
         return refusal
 
-    def _verdict(self, ruling: Ruling, mode: Mode) -> Verdict:
+    def _verdict(self, ruling: Ruling, mode: Mode, queue_id: str | None = None) -> Verdict:
         action = ruling.action
         if mode is not Mode.ENFORCE and action in (Action.REJECT, Action.TAG):
             action = Action.TAG if mode is Mode.TAG else Action.ACCEPT
@@ -338,7 +355,8 @@ class Transaction:
             client_ip=envelope.client_ip or self._client.address,
             helo=envelope.helo,
             sender=envelope.sender,
-            recipients=tuple(self._recipients),
+            recipients=tuple(self.recipients)[:_RECORDED_RECIPIENTS],
             subject=self._subject,
             stage_seconds=tuple(reading.seconds[:acquired]),
+            queue_id=queue_id and queue_id[:64],
         )

@@ -28,7 +28,9 @@ SENDER_TOKENS = {
     word: f"From and sender {word}" for word in ("missing", "same", "related", "unrelated")
 }
 
-_FILTER_WORD = r"(?:(?:possible|probable|probably|suspected|likely)[ _-])?(?:spam|junk|bulk|phish\w*)"
+_FILTER_WORD = (
+    r"(?:(?:possible|probable|probably|suspected|likely)[ _-])?(?:spam|junk|bulk|phish\w*)"
+)
 _FILTER_TAG = re.compile(
     rf"(?:[\[{{(<]|\*++|\+++) ?(?:{_FILTER_WORD}|external|ext)(?![a-z])[^\]}})>*+a-z]{{0,20}}"
     rf"(?:[\]}})>]|\*+|\++):? ?|^{_FILTER_WORD}: ?",

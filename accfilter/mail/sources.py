@@ -128,7 +128,9 @@ class Finder(ExitStack):
         for number, span in enumerate(spans, 1):
             yield Source(f"{name}:{number}" if len(spans) > 1 else name, path, span, role)
 
-    def _in_stream(self, name: str, stream: IO[bytes] | BufferedIOBase, role: Role) -> Iterator[Source]:
+    def _in_stream(
+        self, name: str, stream: IO[bytes] | BufferedIOBase, role: Role
+    ) -> Iterator[Source]:
         with self._scratch_file() as file:
             shutil.copyfileobj(stream, file)
         yield from self._in_file(name, file.name, role)

@@ -17,7 +17,17 @@ _SUBJECT = FieldPicker(["subject"]).pattern
 _DATE = FieldPicker(["date"]).pattern
 _ENVELOPE_FROM = re.compile(rb"\(envelope-from\s+<?([^\s<>()]*)>?\)")
 _MAIL_FIELD = FieldPicker(
-    ["from", "to", "subject", "date", "received", "message-id", "return-path", "mime-version", "content-type"]
+    [
+        "from",
+        "to",
+        "subject",
+        "date",
+        "received",
+        "message-id",
+        "return-path",
+        "mime-version",
+        "content-type",
+    ]
 ).pattern
 _PREAMBLE = re.compile(rb"(?:\xef\xbb\xbf)?\s*+(?:>?From (?!\s*:)[^\n]*\n)*")
 
@@ -33,9 +43,12 @@ class StoredMail(NamedTuple):
     def is_mail(self) -> bool:
         return _MAIL_FIELD.search(self.stored_block) is not None
 
+    def sent_block(self) -> bytes:
+        return _RETURN_PATH.sub(b"", self.header_block)
+
     def wire_form(self) -> bytes:
         """Return the message as its client sent it, with CRLF line ends and no dot-stuffing."""
-        message = (_RETURN_PATH.sub(b"", self.header_block) + b"\n\n" + self.body)[1:]
+        message = (self.sent_block() + b"\n\n" + self.body)[1:]
         return (message if message.endswith(b"\n") else message + b"\n").replace(b"\n", b"\r\n")
 
     def arrival_time(self) -> float | None:

@@ -4,9 +4,7 @@ import binascii
 import re
 import string
 
-_NOT_BASE64 = bytes(
-    set(range(256)) - set((string.ascii_letters + string.digits + "+/=").encode())
-)
+_NOT_BASE64 = bytes(set(range(256)) - set((string.ascii_letters + string.digits + "+/=").encode()))
 _LINE_END = re.compile(rb"\r\r?\n|\r")
 
 

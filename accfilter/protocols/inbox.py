@@ -7,6 +7,7 @@ it holds, which STARTTLS needs.
 import asyncio
 
 _PAUSE_AT = 64 * 1024
+_MAX_PROXY_LINE = 108
 
 
 class LineTooLongError(Exception):
@@ -42,6 +43,10 @@ class Inbox:
                 raise LineTooLongError
             await self._more()
         return self._take(end + 1)
+
+    async def readuntil(self) -> bytes:
+        """Read a version 1 PROXY line, under the name that aiosmtpd's parser calls."""
+        return await self.line(_MAX_PROXY_LINE)
 
     async def read(self, most: int) -> bytes:
         while not self._buffer:

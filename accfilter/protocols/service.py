@@ -8,9 +8,12 @@ from typing import Protocol
 from accfilter.config.settings import Settings
 from accfilter.engine.events import Incident
 from accfilter.engine.judge import Judge
+from accfilter.engine.transaction import Transaction
 from accfilter.errors import ConfigError
 from accfilter.networks import NetworkSet
-from accfilter.protocols.spool import SpoolAccount
+from accfilter.protocols.spool import Spool, SpoolAccount
+from accfilter.store.contract import Item, Shelf
+from accfilter.verdict import Action, Verdict
 
 
 class Connection(Protocol):
@@ -19,6 +22,9 @@ class Connection(Protocol):
 
     def abort(self) -> None:
         """Close now."""
+
+    def check_time(self, now: float) -> None:
+        """Close if a time limit has passed. Called now and then, which is cheaper than timers."""
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:
@@ -56,6 +62,25 @@ class Service:
 
     def incident(self, kind: Incident, detail: str) -> None:
         self.judge.around.observer.incident(kind, detail)
+
+    def keep_if_wanted(
+        self, transaction: Transaction, verdict: Verdict, spool: Spool | None
+    ) -> None:
+        storage = transaction.judge.settings.store
+        shelves = [Shelf.QUARANTINE] * (
+            verdict.action is Action.REJECT and storage.quarantine_days > 0
+        )
+        if not shelves or spool is None or spool.size > storage.message_size:
+            return
+        facts = {
+            **verdict.as_record(),
+            "recipients": list(transaction.recipients),
+            "client_name": transaction.arrival.envelope.client_name,
+        }
+        message = spool.rewound().read()
+        for shelf in shelves:
+            item = Item(shelf, verdict.id, verdict.time, len(message), facts)
+            self.judge.around.observer.kept(item, message)
 
     def has_room(self) -> bool:
         if len(self.connections) < self.judge.settings.limits.connections:

@@ -26,7 +26,9 @@ _OPTIONS_A_SIDE = 6
 
 def measured_costs(examples: Sequence[Example]) -> list[float]:
     seconds = np.array([example.seconds for example in examples])
-    capped = np.minimum(seconds, np.quantile(seconds, 0.99, axis=0))  # Such as the suffix list's loading.
+    capped = np.minimum(
+        seconds, np.quantile(seconds, 0.99, axis=0)
+    )  # Such as the suffix list's loading.
     return _cumulative(capped.mean(axis=0) + _WAITING_SECONDS)
 
 
@@ -34,10 +36,14 @@ def paper_costs(data: Dataset) -> list[float]:
     """Packets exchanged and the entropy of the features' values, equally weighted (CEAS 2011)."""
     entropies = []
     for rows in data.matrices:
-        values = [rows.indices[start:end].tobytes() for start, end in itertools.pairwise(rows.indptr)]
+        values = [
+            rows.indices[start:end].tobytes() for start, end in itertools.pairwise(rows.indptr)
+        ]
         shares = np.unique([hash(value) for value in values], return_counts=True)[1] / len(values)
         entropies.append(-(shares * np.log2(shares)).sum())
-    return _cumulative(np.array(entropies) / max(sum(entropies), 1e-9) + np.array(_PACKETS) / sum(_PACKETS))
+    return _cumulative(
+        np.array(entropies) / max(sum(entropies), 1e-9) + np.array(_PACKETS) / sum(_PACKETS)
+    )
 
 
 def _cumulative(each: Floats) -> list[float]:
@@ -66,7 +72,7 @@ def budget_table(
     grid = search(losses, [*options, last], costs)
     if sensitivity > 0:
         idle = grid.thresholds(grid.best_for_sensitivity(sensitivity))
-        options = [_no_further_than(*idle[stage], own) for stage, own in enumerate(options)]
+        options = [_no_further_than(idle[stage], own) for stage, own in enumerate(options)]
         grid = search(losses, [*options, last], costs)
     return BudgetTable.from_grid(grid, search(outcomes, grid.options, costs).error, DELTAS, delta)
 
@@ -107,6 +113,7 @@ def _options(outcomes: Outcomes, stage: int, floor: float) -> Floats:
     return np.array(pairs + [(high, high) for high in highs])
 
 
-def _no_further_than(low: float, high: float, options: Floats) -> Floats:
+def _no_further_than(idle: Floats, options: Floats) -> Floats:
+    low, high = idle
     nested = options[(options[:, 0] >= low) & (options[:, 1] <= high)]
     return np.vstack([[low, high], nested, [high, high]])

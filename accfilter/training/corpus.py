@@ -67,7 +67,9 @@ def find(finder: Finder, mailboxes: Mailboxes) -> list[Labelled]:
             is_whole_account = os.path.realpath(path) in both
             labelled += (Labelled(found, is_spam, is_whole_account) for found in finder.find(path))
     # A spam folder may lie inside a ham folder under a name that we do not know.
-    spam_places = {_place(item.source) for item in labelled if item.is_spam and not item.is_whole_account}
+    spam_places = {
+        _place(item.source) for item in labelled if item.is_spam and not item.is_whole_account
+    }
     return [item for item in labelled if item.is_spam or _place(item.source) not in spam_places]
 
 
@@ -105,7 +107,7 @@ def _place(source: Source) -> tuple[str, tuple[int, int] | None]:
 
 def _unwanted(item: Labelled, role: Role) -> str | None:
     if role is Role.NOT_EVIDENCE:
-        return role.value
+        return str(role.value)
     if item.is_whole_account:
         return _OTHER_CLASS if item.is_spam != (role is Role.JUNK) else None
     return "junk among the ham" if role is Role.JUNK and not item.is_spam else None

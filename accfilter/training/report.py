@@ -60,14 +60,18 @@ def training_report(
             "upper_bound": interval(floors.senders_at_risk, sender_count)[1],
         },
         "misfiled_count": int(set_aside.sum()),
-        "misfiled": [_described(data.examples[i]) for i in np.flatnonzero(set_aside)[:_MOST_LISTED]],
+        "misfiled": [
+            _described(data.examples[i]) for i in np.flatnonzero(set_aside)[:_MOST_LISTED]
+        ],
         "warnings": warnings + _limits(floors, int(ham.sum())),
     }
 
 
 def _limits(floors: Floors, ham_count: int) -> list[str]:
     limits = []
-    silent = [name for name, n in zip(STAGE_NAMES, floors.senders, strict=True) if n < FEWEST_SENDERS]
+    silent = [
+        name for name, n in zip(STAGE_NAMES, floors.senders, strict=True) if n < FEWEST_SENDERS
+    ]
     if silent:
         limits.append(
             f"It cannot yet vouch for refusing at {', '.join(silent)}: that takes ham from "
@@ -83,7 +87,7 @@ def _limits(floors: Floors, ham_count: int) -> list[str]:
 
 
 def _class_summary(data: Dataset, members: Mask) -> dict[str, Any]:
-    times = [data.examples[index].arrived for index in np.flatnonzero(members)]
+    times = [data.examples[index].arrived for index in np.flatnonzero(members).tolist()]
     known = [arrived for arrived in times if arrived and 0 < arrived < 2**32]
     span = np.quantile(known, [0.01, 0.99], method="nearest") if known else ()
     return {

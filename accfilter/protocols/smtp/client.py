@@ -56,7 +56,9 @@ class SmtpClient(asyncio.Protocol):
                 else:
                     await loop.create_connection(lambda: client, address.host, address.port)
         except OSError as error:
-            raise PeerError(f"cannot connect to {address}: {error.strerror or 'timed out'}") from None
+            raise PeerError(
+                f"cannot connect to {address}: {error.strerror or 'timed out'}"
+            ) from None
         return client
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -92,7 +94,7 @@ class SmtpClient(asyncio.Protocol):
         return await self.reply()
 
     async def reply(self) -> Reply:
-        lines = []
+        lines: list[bytes] = []
         try:
             async with asyncio.timeout(self._timeout):
                 while len(lines) < _MAX_REPLY_LINES:

@@ -121,7 +121,11 @@ class SmtpConnection(SMTP):
         self.is_encrypted = True
         try:
             secured = await self.loop.start_tls(
-                self._stream, self, context, server_side=True, ssl_handshake_timeout=_HANDSHAKE_SECONDS
+                self._stream,
+                self,
+                context,
+                server_side=True,
+                ssl_handshake_timeout=_HANDSHAKE_SECONDS,
             )
         except OSError:
             secured = None
@@ -180,14 +184,13 @@ class SmtpConnection(SMTP):
             self.loop.call_later(_LINGER_SECONDS, self._stream.abort)
 
     def _reset_timeout(self, duration: float | None = None) -> None:
-        super()._reset_timeout(duration or min(self.limits.idle_seconds, self.limits.session_seconds))
+        # aiosmtpd's timer cuts off a slow upload that is still moving, so `check_time` replaces it.
+        # It still wants a handle to cancel.
+        self._timeout_handle = cast(Any, self.loop.create_future())
 
-    def _timeout_cb(self) -> None:
-        # One timer that looks at the clock is cheaper than a new timer for every command.
-        now = self.loop.time()
-        idle_left = self.limits.idle_seconds - (now - self._last_heard) * self._is_waiting
-        left = min(idle_left, self._opened + self.limits.session_seconds - now)
-        if left > 0 or not self._is_waiting:
-            self._reset_timeout(max(left, 0.05))
-        else:
+    def check_time(self, now: float) -> None:
+        if self._is_waiting and (
+            now - self._last_heard > self.limits.idle_seconds
+            or now - self._opened > self.limits.session_seconds
+        ):
             self._hang_up("421 4.4.2 Timed out")

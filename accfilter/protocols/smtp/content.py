@@ -32,14 +32,16 @@ async def receive(connection: SmtpConnection, spool: Spool) -> str | None:
             try:
                 spool.write(piece)
             except OSError as error:
-                connection.service.incident(Incident.LIMIT_REACHED, f"cannot spool: {error.strerror}")
+                connection.service.incident(
+                    Incident.LIMIT_REACHED, f"cannot spool: {error.strerror}"
+                )
                 failure = NO_ROOM
         if following is not None:
             connection.inbox.unread(following)
             return failure
 
 
-async def judge(transaction: Transaction, spool: Spool) -> Verdict:
+async def judge(transaction: Transaction, spool: Spool, queue_id: str | None) -> Verdict:
     file = spool.rewound()
     start = file.read(2 * MAX_BLOCK_BYTES)
     if start.endswith(b"\r"):
@@ -50,4 +52,4 @@ async def judge(transaction: Transaction, spool: Spool) -> Verdict:
     while transaction.wants_content and (piece := file.read(BLOCK_BYTES)):
         await asyncio.sleep(0)  # A large message must not hold up the others.
         transaction.body(piece)
-    return transaction.finish()
+    return transaction.finish(queue_id)

@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Callable
 from typing import cast
 
+from accfilter.addresses import socket_end
 from accfilter.engine import stamp
 from accfilter.engine.transaction import Client, Transaction
 from accfilter.protocols.service import Service
 from accfilter.protocols.smtp.repeats import RecentRefusals
-from accfilter.protocols.smtp.session import PROTOCOL, ProxySession, socket_end
+from accfilter.protocols.smtp.session import PROTOCOL, ProxySession
 
 
 class Door(asyncio.Protocol):

@@ -101,7 +101,9 @@ class Relay:
         offered = self._extensions.get("XFORWARD", ())
         wanted = {name: value for name, value in self._forwarded.items() if name in offered}
         for command in syntax.attribute_commands("XFORWARD", wanted):
-            await self._say(command)  # It affects only the next hop's log, so a refusal is harmless.
+            await self._say(
+                command
+            )  # It affects only the next hop's log, so a refusal is harmless.
 
     async def _dial(self) -> None:
         settings, origin = self._settings, self._origin

@@ -11,6 +11,7 @@ from typing import Any, cast
 from aiosmtpd.proxy_protocol import get_proxy
 
 from accfilter import networks
+from accfilter.addresses import socket_end
 from accfilter.engine import stamp
 from accfilter.engine.events import Incident
 from accfilter.engine.transaction import Client, Transaction
@@ -28,14 +29,6 @@ PROTOCOL = "proxy"
 NEXT_HOP_DOWN = "451 4.4.1 Cannot reach the mail server, try again later"
 _PROXY_HEADER_SECONDS = 5
 _DECLARED_SIZE = re.compile(r"\sSIZE=(\d{1,20})(?:\s|$)", re.IGNORECASE)
-
-
-def socket_end(transport: asyncio.BaseTransport, end: str) -> tuple[str, int]:
-    """Return one end's address and port. A unix socket counts as loopback."""
-    name = transport.get_extra_info(end)
-    if not isinstance(name, tuple):
-        return "127.0.0.1", 0
-    return (networks.canonical(name[0]) or name[0]) if ":" in name[0] else name[0], name[1]
 
 
 class ProxySession(SmtpConnection):
@@ -106,18 +99,22 @@ class ProxySession(SmtpConnection):
         if address is not None:
             counts[address] += 1
             if counts[address] > self.limits.connections_per_client:
-                self.service.incident(Incident.LIMIT_REACHED, f"too many connections from {address}")
+                self.service.incident(
+                    Incident.LIMIT_REACHED, f"too many connections from {address}"
+                )
                 raise HangUpError("421 4.7.0 Too many connections from your address")
 
     async def _read_proxy_header(self) -> None:
         try:
             async with asyncio.timeout(_PROXY_HEADER_SECONDS):
                 header = await get_proxy(cast(Any, self.inbox))
-        except TimeoutError:
+        except (TimeoutError, EOFError):
             header = None
         if not header:
             if not self.inbox.has_ended:  # A balancer's health check connects and leaves.
-                self.service.incident(Incident.PROTOCOL_ERROR, f"no PROXY header from {self._client[0]}")
+                self.service.incident(
+                    Incident.PROTOCOL_ERROR, f"no PROXY header from {self._client[0]}"
+                )
             raise HangUpError("421 4.5.0 Expected a PROXY header")
         if address := networks.canonical(str(header.src_addr)):
             self._client = (address, header.src_port or 0)
@@ -148,7 +145,7 @@ class ProxySession(SmtpConnection):
         if not hostname:
             self.complain("501 5.5.4 Syntax: EHLO hostname")
             return False
-        self._helo = syntax.readable(hostname.split()[0])
+        self._helo = syntax.readable(hostname.split(maxsplit=1)[0])
         self._transaction = None
         return True
 
@@ -186,7 +183,10 @@ class ProxySession(SmtpConnection):
         if address is None:
             self.complain("501 5.5.4 Bad XCLIENT: ADDR is not an address")
             return
-        self._client = (address, int(port) % 65536 if re.fullmatch("[0-9]{1,5}", port) else self._client[1])
+        self._client = (
+            address,
+            int(port) % 65536 if re.fullmatch("[0-9]{1,5}", port) else self._client[1],
+        )
         self._client_name = attributes.get("NAME", self._client_name)
         self._may_xclient = address in self.service.xclient_peers
         self._helo = self._opening = None
@@ -291,12 +291,13 @@ class ProxySession(SmtpConnection):
     async def _judge_and_deliver(self, transaction: Transaction, spool: Spool, relay: Relay) -> str:
         self.service.in_flight += 1
         try:
-            verdict = await content.judge(transaction, spool)
             queue_id = syntax.known(self._forwarded, "IDENT")
+            verdict = await content.judge(transaction, spool, queue_id)
+            self.service.keep_if_wanted(transaction, verdict, spool)
             if verdict.is_refusal:
-                return stamp.refusal_reply(transaction.report(verdict._replace(queue_id=queue_id)))
-            flag = transaction.judge.settings.flag_header
-            added, removed = stamp.fields_to_add(verdict, flag), stamp.names_to_remove(verdict, flag)
+                return stamp.refusal_reply(transaction.report(verdict))
+            added = stamp.fields_to_add(verdict, transaction.judge.settings)
+            removed = stamp.names_to_remove(verdict, transaction.judge.settings.flag_header)
             try:
                 reply = await relay.deliver(with_our_fields(spool.rewound(), added, removed))
             except PeerError as error:

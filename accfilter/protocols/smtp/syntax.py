@@ -47,7 +47,9 @@ def parse_attributes(argument: str) -> dict[str, str]:
 
 def known(attributes: Mapping[str, str], name: str) -> str | None:
     value = attributes.get(name)
-    return None if value is None or value.upper() in (UNAVAILABLE, TEMPORARILY_UNAVAILABLE) else value
+    return (
+        None if value is None or value.upper() in (UNAVAILABLE, TEMPORARILY_UNAVAILABLE) else value
+    )
 
 
 def attribute_commands(verb: str, attributes: Mapping[str, str]) -> Iterator[str]:

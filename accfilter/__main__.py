@@ -1,0 +1,3 @@
+from accfilter.cli import main
+
+main()

@@ -1,0 +1,61 @@
+"""The Python API: train a model, and judge stored mail with one."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from accfilter.cascade import modelfile
+from accfilter.config.loading import validated
+from accfilter.engine.stored import judge_for_stored_mail, played
+from accfilter.errors import ConfigError
+from accfilter.files import require_writable
+from accfilter.mail.stored import recover
+from accfilter.networks import NetworkSet
+from accfilter.verdict import Verdict
+
+FilePath = str | os.PathLike[str]
+
+
+class Filter:
+    """A model, ready to say what `enforce` would do with a stored message."""
+
+    def __init__(
+        self,
+        model: FilePath = modelfile.STARTER,
+        *,
+        budget: float | None = None,
+        all_stages: bool = False,
+        trusted: str | Iterable[str] = (),
+    ) -> None:
+        settings = validated(
+            {"budget": budget, "all_stages": all_stages, "trusted": _listed(trusted)}
+        )
+        self._judge = judge_for_stored_mail(modelfile.load(os.fspath(model)), settings)
+
+    def score(self, message: bytes) -> Verdict:
+        """Judge a raw message. Its client and sender come from Received and Return-Path."""
+        return played(self._judge, recover(message, self._judge.trusted)).finish()
+
+
+def train(
+    *,
+    ham: FilePath | Iterable[FilePath],
+    spam: FilePath | Iterable[FilePath],
+    output: FilePath,
+    trusted: str | Iterable[str] = (),
+) -> Filter:
+    """Fit a model with the default settings, write it to `output`, and return it."""
+    from accfilter.training import corpus, fit  # noqa: PLC0415 - Scoring needs no scikit-learn.
+
+    require_writable(Path(output))
+    try:
+        relays = NetworkSet(_listed(trusted))
+    except ValueError as error:
+        raise ConfigError(f"trusted: {error}") from None
+    examples = corpus.gather(corpus.Mailboxes(_listed(ham), _listed(spam), trusted=relays))
+    modelfile.save(fit.fit(examples, fit.Recipe(trusted=relays)), Path(output))
+    return Filter(Path(output).absolute())
+
+
+def _listed(given: FilePath | Iterable[FilePath]) -> list[str]:
+    return [os.fspath(one) for one in ([given] if isinstance(given, str | os.PathLike) else given)]

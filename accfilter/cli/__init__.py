@@ -1,0 +1,44 @@
+"""The `accfilter` command. Each subcommand has a module, imported only when it is run."""
+
+import importlib
+import os
+import sys
+
+import click
+
+import accfilter
+from accfilter.errors import AccfilterError
+from accfilter.printable import printable
+
+COMMANDS = ("demo", "train", "score", "serve", "config", "replay", "history")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"accfilter.cli.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(accfilter.__version__, prog_name="accfilter", message="%(prog)s %(version)s")
+def root() -> None:
+    """A spam filter for Postfix that learns from your own mail and refuses spam early."""
+
+
+def main() -> None:
+    # Our products are all small or sparse, and idle BLAS threads spin on the other cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    try:
+        root(prog_name="accfilter")
+    except AccfilterError as error:
+        for line in str(error).splitlines():
+            click.echo(f"accfilter: {printable(line)}", err=True)
+        sys.exit(1)

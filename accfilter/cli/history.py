@@ -1,0 +1,144 @@
+"""`accfilter history`"""
+
+import itertools
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from accfilter import networks
+from accfilter.cli import options, output
+from accfilter.verdict import Action
+
+_OUR_ID = re.compile(r"[0-9a-f]{18}")
+
+
+@click.command("history")
+@click.argument("term", required=False)
+@click.option("--id", "id_", metavar="ID", help="From a refusal's text or our header.")
+@click.option("--queue-id", metavar="ID", help="Postfix's queue id.")
+@click.option("--address", metavar="ADDRESS", help="A sender or recipient, or a domain.")
+@click.option("--client", type=options.NETWORK, help="A client's address or network.")
+@click.option("--action", type=click.Choice([action.value for action in Action]))
+@click.option("--since", type=options.MOMENT, help="Such as 2h, 7d or 2026-03-01T09:30.")
+@click.option("--until", type=options.MOMENT)
+@click.option("--limit", type=click.IntRange(0), default=50, show_default=True, help="0 for all.")
+@click.option("--summary", is_flag=True, help="Only sum up, with what enforce would have done.")
+@options.as_json
+@options.site
+def command(
+    term: str | None,
+    limit: int,
+    summary: bool,
+    as_json: bool,
+    config: Path | None,
+    state_dir: str | None,
+    **given: Any,
+) -> None:
+    """Find out what happened to a message.
+
+    TERM is an id, a queue id, an address, a domain or a client's address.
+    """
+    from accfilter.store import open_store
+    from accfilter.store.query import Query
+
+    if term:
+        given.update(_meaning_of(term.strip("<>():,; ")))
+    query = Query(
+        id=given["id_"] and given["id_"].lower(),
+        queue_id=given["queue_id"],
+        address=given["address"],
+        client=given["client"] and networks.NetworkSet([given["client"]]),
+        action=given["action"],
+        since=given["since"] or 0.0,
+        until=given["until"] or math.inf,
+    )
+    with open_store(options.settings_from(config, state_dir=state_dir), create=False) as store:
+        if summary:
+            _sum_up(store.history(query), as_json)
+            return
+        records = list(itertools.islice(store.history(query), limit or None))
+    if as_json:
+        for record in records:
+            click.echo(json.dumps(record))
+    elif records:
+        _list(records)
+        if len(records) == limit:
+            output.note(
+                f"These are the newest {limit}; --limit 0 lists all, --summary counts them."
+            )
+        if any(record["action"] != record["verdict"] for record in records):
+            output.say()
+            _sum_up(records, as_json)
+    else:
+        output.note("Nothing in the history matches.")
+
+
+def _meaning_of(term: str) -> dict[str, str]:
+    if _OUR_ID.fullmatch(term.lower()):
+        return {"id_": term}
+    if networks.pack(term.strip("[").partition("]")[0].partition("/")[0]):
+        return {"client": options.NETWORK.convert(term, None, None)}
+    return {"address" if "@" in term or "." in term else "queue_id": term}
+
+
+def _list(records: Iterable[dict[str, Any]]) -> None:
+    output.table(
+        (
+            "time",
+            "id",
+            "action",
+            "stage",
+            "score",
+            "reason",
+            "queue id",
+            "client",
+            "from",
+            "to",
+            "subject",
+        ),
+        (
+            (
+                output.local_time(record["time"]),
+                record["id"],
+                _what_happened(record),
+                record["stage"],
+                record["score"],
+                record["rule"] or record["reason"],
+                record["queue_id"],
+                record["client_ip"],
+                "<>" if record["sender"] == "" else record["sender"],
+                ",".join(record["recipients"][:3]) + ",..." * (len(record["recipients"]) > 3)
+                or None,
+                record["subject"] and record["subject"][:50],
+            )
+            for record in records
+        ),
+    )
+
+
+def _what_happened(record: dict[str, Any]) -> str:
+    if not (record["next_hop"] or "2").startswith("2"):
+        return f"{record['action']} (next hop: {record['next_hop'][:3]})"
+    is_spared = record["action"] != record["verdict"]
+    return (
+        f"{record['action']} (enforce: {record['verdict']})" if is_spared else str(record["action"])
+    )
+
+
+def _sum_up(records: Iterable[dict[str, Any]], as_json: bool) -> None:
+    names = ("verdict", "stage", "action")
+    counts = Counter(tuple(record[name] for name in names) for record in records)
+    if as_json:
+        for key, count in sorted(counts.items()):
+            click.echo(json.dumps({**dict(zip(names, key, strict=True)), "messages": count}))
+        return
+    output.table(
+        ("enforce would", "at stage", "what was done", "messages", "share"),
+        ((*key, n, output.percent(n / counts.total())) for key, n in sorted(counts.items())),
+    )

@@ -1,0 +1,119 @@
+"""Options that several commands share."""
+
+import datetime
+import math
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from accfilter.addresses import Address
+from accfilter.networks import parse_network
+
+if TYPE_CHECKING:
+    from accfilter.config.settings import Settings
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # Generic in newer click.
+    """A value read by a function that raises ValueError with the reason."""
+
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def amount(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise ValueError(f"{text!r} is not a number from 0 up")
+    return number
+
+
+def _range(text: str) -> slice:
+    bounds = re.fullmatch(r"(-?\d+)?:(-?\d+)?", text.strip())
+    if bounds is None:
+        raise ValueError(f"{text!r} is not a range such as 0:10000 or 10000:")
+    return slice(*(bound and int(bound) for bound in bounds.groups()))
+
+
+def _moment(text: str) -> float:
+    if ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip().lower()):
+        return time.time() - float(ago[1]) * _UNIT_SECONDS[ago[2]]
+    try:
+        return datetime.datetime.fromisoformat(text.strip()).timestamp()
+    except (ValueError, OverflowError):
+        raise ValueError(f"{text!r} is not a time such as 2h, 7d or 2026-03-01T09:30") from None
+
+
+AMOUNT = Parsed("number", amount)
+NETWORK = Parsed("cidr", parse_network)
+ADDRESS = Parsed("host:port", Address.parse)
+MOMENT = Parsed("time", _moment)
+FILE = click.Path(path_type=Path)
+
+
+def _stacked(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+config = click.option(
+    "--config", type=FILE, help="The config file. [default: /etc/accfilter/accfilter.yaml, if any]"
+)
+site = _stacked(config, click.option("--state-dir", metavar="DIR", help="Where the store is."))
+model = click.option(
+    "--model", metavar="MODEL", help="A model file. [default: the config's, or starter]"
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+trusted = click.option(
+    "--trusted", type=NETWORK, multiple=True, help="A relay of yours, to look behind. Repeats."
+)
+reading = _stacked(
+    click.option("--budget", metavar="B", help="Pin the budget, from 0 to 1."),
+    click.option(
+        "--all-stages",
+        is_flag=True,
+        default=None,
+        help="Read everything; decide at the last stage.",
+    ),
+)
+index = _stacked(
+    click.option("--index", metavar="FILE", help="A TREC label file."),
+    click.option("--range", "part", type=Parsed("a:b", _range), help="A slice of the index."),
+)
+labelled = _stacked(
+    click.option("--ham", metavar="PATH", multiple=True, help="Legitimate mail. Repeats."),
+    click.option("--spam", metavar="PATH", multiple=True, help="Spam. Repeats."),
+)
+
+
+def index_part(index: str | None, part: slice | None) -> slice:
+    if part is not None and index is None:
+        raise click.UsageError("--range slices an index, so it needs --index")
+    return part or slice(None)
+
+
+def settings_from(config: Path | None, **flags: Any) -> "Settings":
+    from accfilter.config.loading import find_file, load_settings
+
+    return load_settings(find_file(config), flags)

@@ -1,0 +1,118 @@
+"""`accfilter score`"""
+
+import functools
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from accfilter.cli import options, output
+from accfilter.errors import MailboxError
+from accfilter.mail.sources import Finder, Source, read_index
+from accfilter.mail.stored import recover
+from accfilter.parallel import ordered_map
+from accfilter.printable import printable
+from accfilter.verdict import Verdict
+
+if TYPE_CHECKING:
+    from accfilter.engine.judge import Judge
+
+_JSON_FIELDS = (
+    *("action", "stage", "score", "cost", "category", "reason", "rule"),
+    *("client_ip", "helo", "sender", "subject"),
+)
+_NOT_MAIL, _UNREADABLE = "skipped as not mail", "unreadable"
+
+
+@click.command("score")
+@options.model
+@options.as_json
+@options.reading
+@options.index
+@options.trusted
+@options.config
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+def command(
+    paths: Sequence[str],
+    as_json: bool,
+    index: str | None,
+    part: slice | None,
+    config: Path | None,
+    **flags: Any,
+) -> None:
+    """Say what enforce mode would do with stored mail.
+
+    With no PATH and no index, it reads standard input.
+    """
+    from accfilter.cascade import modelfile
+    from accfilter.engine.stored import judge_for_stored_mail, played
+
+    part = options.index_part(index, part)
+    if not paths and index is None and sys.stdin.isatty():
+        raise click.UsageError("name the mail to score, or pipe a message in")
+    settings = options.settings_from(config, **flags)
+    judge = judge_for_stored_mail(modelfile.load(settings.model), settings)
+    if judge.model.fault:
+        output.note(f"Warning: {judge.model.fault}")
+
+    def scored(judge: "Judge", job: tuple[Source, bool]) -> tuple[str, str]:
+        source, was_named = job
+        try:
+            mail = recover(source.read(), judge.trusted)
+        except MailboxError as error:
+            return _UNREADABLE, f"accfilter: {error}"
+        if not (was_named or mail.is_mail()):
+            return _NOT_MAIL, ""
+        verdict = played(judge, mail).finish()
+        return verdict.action.value, (_json if as_json else _text)(source.name, verdict)
+
+    counts: Counter[str] = Counter()
+    with Finder() as finder:
+        jobs = _sources(finder, paths or ["-"] * (index is None), index, part)
+        for outcome, line in ordered_map(functools.partial(scored, judge), jobs):
+            counts[outcome] += 1
+            if outcome == _UNREADABLE:
+                output.note(line)
+            elif line:
+                sys.stdout.write(line)
+    sys.stdout.flush()
+    if not counts:
+        output.note("No messages were found.")
+    elif counts[_NOT_MAIL] or (counts.total() > 1 and not as_json):
+        output.note(", ".join(f"{count:,} {outcome}" for outcome, count in counts.most_common()))
+    sys.exit(1 if counts[_UNREADABLE] else 0)
+
+
+def _sources(
+    finder: Finder, paths: Sequence[str], index: str | None, part: slice
+) -> Iterator[tuple[Source, bool]]:
+    """Yield each source, and whether the user named that very message."""
+    if index is not None:
+        yield from ((source, True) for source, _ in read_index(index, part))
+    for path in paths:
+        try:
+            yield from (
+                (found, found.name == path or bool(found.span)) for found in finder.find(path)
+            )
+        except MailboxError:
+            if len(paths) == 1 and index is None:
+                raise
+            yield Source(path, path), True  # Reading it reports the cause, and the rest go on.
+
+
+def _json(source: str, verdict: Verdict) -> str:
+    return (
+        json.dumps({"source": source, **{name: getattr(verdict, name) for name in _JSON_FIELDS}})
+        + "\n"
+    )
+
+
+def _text(source: str, verdict: Verdict) -> str:
+    score = "-" if verdict.score is None else f"{verdict.score:.2f}"
+    category = f"[{verdict.category}] " if verdict.category else ""
+    described = printable(f"{source}  {category}{(verdict.subject or '')[:60]}")
+    return f"{verdict.action:6}  {verdict.stage:7}  {score:>6}  {described}\n"

@@ -1,0 +1,34 @@
+"""`accfilter serve`"""
+
+import signal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from accfilter.cli import options
+
+
+@click.command("serve")
+@options.site
+@options.model
+@click.option("--mode", metavar="MODE", help="observe (the default), tag or enforce.")
+@click.option("--milter", metavar="HOST:PORT", help="Listen as a milter.")
+@click.option("--policy", metavar="HOST:PORT", help="Listen as a policy service.")
+@click.option("--proxy", metavar="HOST:PORT", help="Listen as an SMTP proxy.")
+@click.option("--relay", metavar="HOST:PORT", help="The proxy's next hop.")
+@click.option(
+    "--placement", metavar="PLACE", help="before-queue (the default), after-queue or front."
+)
+@click.option("--http", metavar="HOST:PORT", help="Serve metrics and health checks.")
+@click.option("--workers", metavar="N", help="Processes that share the listeners.")
+@options.reading
+@options.trusted
+@click.option("--log-format", metavar="FORMAT", help="text (the default) or json.")
+@click.option("--allow-starter", is_flag=True, default=None, help="Let the starter model act.")
+def command(config: Path | None, **flags: Any) -> None:
+    """Filter live mail. SIGHUP reloads model and settings; SIGTERM finishes and stops."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A reload while we start must not end us.
+    from accfilter.daemon.supervisor import serve
+
+    serve(lambda: options.settings_from(config, **flags))

@@ -1,0 +1,56 @@
+"""A model's training report, in words that a postmaster can act on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from accfilter.cli.output import percent, say, table
+
+_MOST_LISTED = 5
+
+
+def show(report: Mapping[str, Any]) -> None:
+    for label in ("ham", "spam"):
+        facts = report[label]
+        dates = ", {} to {}".format(*facts["dates"]) if facts["dates"] else ""
+        say(
+            f"{label.capitalize():5} {facts['messages']:,} messages from {facts['senders']:,} senders{dates}"
+        )
+    for reason, count in report["skipped"].items():
+        say(f"Skipped {count:,}: {reason}")
+    say()
+    say("On held-out mail:")
+    say(f"  AUC {report['auc']:.5f}; {percent(report['spam_caught'])} of spam is refused or tagged")
+    say(f"  {percent(report['ham_tagged'])} of ham is tagged, and {report['ham_refused']} refused")
+    new = report["new_senders"]
+    say(
+        f"  New senders: {new['refused']} of {new['tested']:,} held out would have had mail "
+        f"refused; the risk is at most {percent(new['upper_bound'])} (95% bound)"
+    )
+    say()
+    table(
+        ("stage", "spam refused", "floor", "ham senders", "the ham that sets the floor"),
+        (
+            (
+                stage["name"],
+                percent(stage["spam_refused"]),
+                "never" if stage["floor"] is None else f"{stage['floor']:.2f}",
+                stage["ham_senders"],
+                stage["set_by"] and _described(stage["set_by"]),
+            )
+            for stage in report["stages"]
+        ),
+    )
+    if report["misfiled_count"]:
+        say()
+        say(
+            f"{report['misfiled_count']} ham look like spam and were set aside. Check their filing:"
+        )
+        for message in report["misfiled"][:_MOST_LISTED]:
+            say(f"  {_described(message)}")
+    for warning in report["warnings"]:
+        say()
+        say(f"Warning: {warning}")
+
+
+def _described(message: Mapping[str, str]) -> str:
+    return f"{message['source']} ({message['sender']}: {message['subject'][:40]})"

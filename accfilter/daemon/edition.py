@@ -1,0 +1,34 @@
+"""Loading settings and models together, and saying what about them deserves a warning."""
+
+from accfilter.cascade import modelfile
+from accfilter.config.settings import NEED_RESTART, Settings
+from accfilter.config.values import Mode
+from accfilter.daemon.messages import Edition
+from accfilter.protocols.service import tls_context
+
+
+def load_edition(settings: Settings) -> Edition:
+    """Raise AccfilterError now for anything that a worker could not use."""
+    tls_context(settings)
+    return Edition(settings, modelfile.load(settings.model))
+
+
+def keeping_fixed(new: Settings, running: Settings) -> tuple[Settings, list[str]]:
+    """Return `new` with the settings that need a restart as they are, and which of them differ."""
+    changed = [name for name in NEED_RESTART if getattr(new, name) != getattr(running, name)]
+    kept = {name: getattr(running, name) for name in changed}
+    if running.proxy and not new.relay:
+        kept["relay"] = running.relay
+    return new.model_copy(update=kept), changed
+
+
+def warnings_about(edition: Edition) -> list[str]:
+    settings, model = edition.settings, edition.model
+    warnings = [model.fault] if model.fault else []
+    acts = settings.mode is not Mode.OBSERVE or settings.recipient_modes
+    if model.is_starter and acts and not settings.allow_starter:
+        warnings.append(
+            "the starter model only observes, as it knows nothing of today's mail; train your own, "
+            "or set allow_starter (--allow-starter) for a trial"
+        )
+    return warnings

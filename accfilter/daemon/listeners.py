@@ -1,0 +1,94 @@
+"""Opening the listening sockets. The supervisor opens them once, and every worker shares them."""
+
+import contextlib
+import errno
+import os
+import shutil
+import socket
+import stat
+import struct
+
+from accfilter.addresses import Address
+from accfilter.config.settings import Settings
+from accfilter.errors import ConfigError
+
+MAIL_LISTENERS = ("milter", "policy", "proxy")
+BACKLOG = 4096
+
+_HINTS = {
+    errno.EADDRINUSE: "; is accfilter or another server already running there?",
+    errno.EACCES: "; a port under 1024 needs CAP_NET_BIND_SERVICE, a socket a writable folder",
+    errno.EADDRNOTAVAIL: "; this host has no such address",
+}
+# Linux's struct tcp_info, up to the field in which a listener reports its accept queue.
+_TCP_INFO = struct.Struct("24xI")
+
+
+def open_listeners(settings: Settings, stack: contextlib.ExitStack) -> dict[str, socket.socket]:
+    if not any(getattr(settings, name) for name in MAIL_LISTENERS):
+        raise ConfigError(
+            "nothing to listen on: give --milter, --policy or --proxy (with --relay), "
+            "such as --milter 127.0.0.1:11340"
+        )
+    sockets = {}
+    for name in (*MAIL_LISTENERS, "http"):
+        address: Address | None = getattr(settings, name)
+        if address is None:
+            continue
+        try:
+            sockets[name] = (
+                _unix(address, settings, stack) if address.port is None else _tcp(address)
+            )
+        except OSError as error:
+            cause = f"{error.strerror or error}{_HINTS.get(error.errno or 0, '')}"
+            raise ConfigError(f"cannot listen on {address} ({name}): {cause}") from None
+        stack.enter_context(sockets[name]).setblocking(False)
+    return sockets
+
+
+def address_of(listener: socket.socket) -> Address:
+    name = listener.getsockname()
+    return Address(name) if isinstance(name, str) else Address(*name[:2])
+
+
+def waiting_clients(listener: socket.socket) -> int:
+    """Count connections that the kernel holds for us. Where it will not tell, none."""
+    try:
+        info = listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        return int(_TCP_INFO.unpack(info)[0])
+    except (OSError, AttributeError, struct.error):
+        return 0
+
+
+def _tcp(address: Address) -> socket.socket:
+    choices = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    family, *_, place = min(choices, key=lambda choice: choice[0])
+    return socket.create_server(
+        place, family=family, backlog=BACKLOG, dualstack_ipv6=address.host == "::"
+    )
+
+
+def _unix(address: Address, settings: Settings, stack: contextlib.ExitStack) -> socket.socket:
+    path = address.host
+    with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+        if stat.S_ISSOCK(os.lstat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
+            os.unlink(path)  # Left by a daemon that was killed.
+    listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+    listener.bind(path)
+    stack.callback(_remove, path)
+    os.chmod(path, settings.socket_mode)
+    if group := settings.socket_group:
+        try:
+            shutil.chown(path, group=int(group) if group.isdigit() else group)
+        except (LookupError, PermissionError):
+            raise ConfigError(
+                f"cannot give {path} to socket_group {group!r}: the group must exist, and "
+                "accfilter's user must be in it"
+            ) from None
+    listener.listen(BACKLOG)
+    return listener
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)

@@ -1,0 +1,125 @@
+"""Prometheus metrics, each defined once. Labels take our own words only, never a sender's."""
+
+import bisect
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+
+from accfilter.engine.events import Incident
+from accfilter.features import STAGE_NAMES
+from accfilter.verdict import UNSCORED, Verdict
+
+PREFIX = "accfilter_"
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_BUCKETS = (25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 0.001, 0.0025, 0.01, 0.05, 0.25, math.inf)
+
+
+class Definition(NamedTuple):
+    kind: str
+    help: str
+    labels: tuple[str, ...] = ()
+
+
+DEFINITIONS = {
+    "verdicts_total": Definition(
+        "counter",
+        "Transactions by what was done (action) and what enforce does (verdict).",
+        ("protocol", "stage", "action", "verdict", "reason"),
+    ),
+    "unscored_total": Definition("counter", "Mail that we could not score.", ("reason",)),
+    "stage_seconds": Definition("histogram", "Time spent on one stage of a message.", ("stage",)),
+    "cost_total": Definition("counter", "Cost spent, where reading a whole message costs 1."),
+    "realised_cost": Definition("gauge", "Mean cost of about the last 200 messages."),
+    "budget": Definition("gauge", "The mean cost that a message may have now."),
+    "delta": Definition("gauge", "The row of the budget table in use."),
+    "depth": Definition("gauge", "Our own backlog in messages, smoothed."),
+    "overloaded": Definition("gauge", "1 while our own backlog lowers the budget."),
+    "loop_lag_seconds": Definition("gauge", "How late the slowest worker's event loop runs."),
+    "postfix_queue": Definition("gauge", "Postfix's incoming and active mail. NaN if unknown."),
+    "connections": Definition("gauge", "Open connections to the mail listeners."),
+    "workers": Definition("gauge", "Workers that are answering."),
+    "model_info": Definition("gauge", "1 for each model that a worker is using.", ("id",)),
+    "model_trained_timestamp_seconds": Definition("gauge", "When the model was trained."),
+    "model_fault": Definition("gauge", "1 if the model failed its self-test and refuses nothing."),
+    "reloads_total": Definition("counter", "Reloads.", ("result",)),
+    "last_reload_successful": Definition("gauge", "0 from a failed reload until a good one."),
+    "incidents_total": Definition("counter", "Trouble that the log explains.", ("kind",)),
+    "log_lines_dropped_total": Definition("counter", "Lines lost because the log was not read."),
+    "build_info": Definition("gauge", "Always 1.", ("version",)),
+}
+
+
+class Metrics(Collector):
+    """Plain numbers in dicts: the client library's own counters take a lock for every step."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, defaultdict[tuple[str, ...], float]] = {
+            name: defaultdict(float, {} if definition.labels else {(): 0.0})
+            for name, definition in DEFINITIONS.items()
+        }
+        self._buckets = [[0] * len(_BUCKETS) for _ in STAGE_NAMES]
+        self._seconds = [0.0] * len(STAGE_NAMES)
+        # A counter that appears with its first event hides that event from `increase`.
+        for name, labels in (
+            ("unscored_total", sorted(UNSCORED)),
+            ("incidents_total", Incident),
+            ("reloads_total", ("ok", "failed")),
+        ):
+            self.values[name].update({(label,): 0.0 for label in labels})
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    def add(self, name: str, *labels: str, amount: float = 1) -> None:
+        self.values[name][labels] += amount
+
+    def set(self, name: str, value: float, *labels: str) -> None:
+        self.values[name][labels] = value
+
+    def get(self, name: str) -> float:
+        return self.values[name][()]
+
+    def count(self, verdicts: Iterable[Verdict]) -> None:
+        counts, spent, mean = self.values["verdicts_total"], 0.0, self.get("realised_cost")
+        for verdict in verdicts:
+            counts[
+                verdict.protocol, verdict.stage, verdict.action, verdict.verdict, verdict.reason
+            ] += 1
+            spent += verdict.cost
+            mean += (verdict.cost - mean) / 200 if mean else verdict.cost
+            if verdict.reason in UNSCORED:
+                self.add("unscored_total", verdict.reason)
+            for stage, seconds in enumerate(verdict.stage_seconds):
+                self._buckets[stage][bisect.bisect_left(_BUCKETS, seconds)] += 1
+                self._seconds[stage] += seconds
+        self.add("cost_total", amount=spent)
+        self.set("realised_cost", mean)
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        for name, (kind, description, labels) in DEFINITIONS.items():
+            if kind == "histogram":
+                yield self._histogram(
+                    HistogramMetricFamily(PREFIX + name, description, labels=labels)
+                )
+                continue
+            make = CounterMetricFamily if kind == "counter" else GaugeMetricFamily
+            family = make(PREFIX + name, description, labels=labels)
+            for label_values, value in self.values[name].items():
+                family.add_metric(list(map(str, label_values)), value)
+            yield family
+
+    def _histogram(self, family: HistogramMetricFamily) -> Metric:
+        bounds = [*map(repr, _BUCKETS[:-1]), "+Inf"]
+        for stage, counts, seconds in zip(STAGE_NAMES, self._buckets, self._seconds, strict=True):
+            buckets = list(zip(bounds, itertools.accumulate(counts), strict=True))
+            family.add_metric([stage], buckets, seconds)
+        return family

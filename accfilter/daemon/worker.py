@@ -1,0 +1,106 @@
+"""Serving the mail listeners on one event loop, and reporting to the supervisor as it goes."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Mapping
+
+from accfilter.daemon import listeners
+from accfilter.daemon.messages import Drain, Edition, NewMarks, Order, Recorder, Report
+from accfilter.engine.judge import Allowance, Judge, Surroundings
+from accfilter.engine.marks import Marks
+from accfilter.protocols.milter.dialogue import MilterDialogue
+from accfilter.protocols.policy.dialogue import Cases, PolicyDialogue
+from accfilter.protocols.service import Service
+from accfilter.protocols.shell import Shell
+from accfilter.protocols.smtp.door import proxy_factory
+
+REPORT_SECONDS = 0.05
+_SWEEP_SECONDS = 1.0
+_FORGET_SECONDS = 600
+# A loop that is late has work queued that we cannot count. A message takes about a millisecond.
+_MESSAGES_A_SECOND_OF_LAG = 1000
+
+
+class Worker:
+    def __init__(
+        self, edition: Edition, sockets: Mapping[str, socket.socket], send: Callable[[Report], None]
+    ) -> None:
+        self._sockets = sockets
+        self._send = send
+        self._recorder = Recorder()
+        self._around = Surroundings(self._recorder, Marks(), Allowance())
+        self._service = Service(self._judge(edition))
+        self._servers: list[asyncio.AbstractServer] = []
+        self._drain_until: float | None = None
+        self._load = (0.0, 0.0)
+
+    def _judge(self, edition: Edition) -> Judge:
+        return Judge(edition.model, edition.settings, self._around)
+
+    def obey(self, order: Order) -> None:
+        match order:
+            case Allowance():
+                self._around.allowance = order
+            case NewMarks(marks):
+                self._around.marks.update(marks)
+            case Edition():
+                self._service.adopt(self._judge(order))
+            case Drain() if self._drain_until is None:
+                self._drain()
+
+    def report(self) -> None:
+        report = self._recorder.take()
+        report.backlog, report.loop_lag = self._load
+        report.connections = len(self._service.connections)
+        report.model = self._service.judge.model.identity
+        self._send(report)
+
+    async def run(self) -> None:
+        """Serve until told to drain and drained."""
+        loop, service, cases = asyncio.get_running_loop(), self._service, Cases()
+        factories: dict[str, Callable[[], asyncio.Protocol]] = {
+            "milter": lambda: Shell(service, MilterDialogue(service)),
+            "policy": lambda: Shell(service, PolicyDialogue(service, cases)),
+            "proxy": proxy_factory(service),
+        }
+        for name, listener in self._sockets.items():
+            server = loop.create_server(
+                factories[name], sock=listener.dup(), backlog=listeners.BACKLOG
+            )
+            self._servers.append(await server)
+        if self._drain_until is not None:
+            self._drain()
+        swept = forgot = loop.time()
+        while self._drain_until is None or (
+            service.connections and loop.time() < self._drain_until
+        ):
+            self.report()
+            due = loop.time() + REPORT_SECONDS
+            await asyncio.sleep(REPORT_SECONDS)
+            now = loop.time()
+            self._measure_load(max(now - due, 0.0))
+            if now - swept > _SWEEP_SECONDS:
+                swept = now
+                for connection in list(service.connections):
+                    connection.check_time(now)
+            if now - forgot > _FORGET_SECONDS:
+                forgot = now
+                self._around.marks.forget_expired(self._around.clock())
+        for connection in list(service.connections):
+            connection.abort()
+        self.report()
+
+    def _measure_load(self, lag: float) -> None:
+        waiting = sum(map(listeners.waiting_clients, self._sockets.values()))
+        self._load = (self._service.in_flight + waiting + lag * _MESSAGES_A_SECOND_OF_LAG, lag)
+
+    def _drain(self) -> None:
+        seconds = self._service.judge.settings.limits.shutdown_seconds
+        self._drain_until = asyncio.get_running_loop().time() + seconds
+        self._service.is_draining = True
+        for server in self._servers:
+            server.close()
+        for listener in self._sockets.values():
+            listener.close()
+        for connection in list(self._service.connections):
+            connection.close_when_idle()

@@ -1,0 +1,1 @@
+"""A self-contained demonstration, on made-up mail from reserved addresses and domains."""

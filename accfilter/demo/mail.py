@@ -1,0 +1,144 @@
+"""Made-up mail for a made-up site. It shows the mechanics, and says nothing about accuracy."""
+
+import email.utils
+import random
+from typing import NamedTuple
+
+_FIRST_DAY = 1_767_571_200
+
+HAM = {
+    "personal": (
+        (
+            "Notes from the planning meeting",
+            "Lunch on Thursday?",
+            "Re: draft of the report",
+            "Photos from the walk",
+        ),
+        (
+            "Thanks for the draft, I have added a few comments to the second section.",
+            "Shall we move the meeting to Thursday afternoon? The small room is free.",
+            "I have put the figures for the last quarter in the shared folder.",
+            "It was good to see you at the weekend, and the children loved the walk.",
+            "Could you have a look at the schedule before I send it round?",
+            "I will be on the early train, so I should be there by nine.",
+        ),
+    ),
+    "business": (
+        (
+            "Your order has shipped",
+            "Receipt for your booking",
+            "Your monthly statement",
+            "Invoice for March",
+        ),
+        (
+            "Your parcel left our warehouse today and should arrive within three working days.",
+            "We have received your payment, and the receipt is shown below.",
+            "Your statement for this month is ready in your usual account page.",
+            "The total includes tax and delivery. Returns are accepted for thirty days.",
+            "Please quote the order number if you contact our service desk.",
+            "Your booking is confirmed, and the tickets will be waiting at the counter.",
+        ),
+    ),
+    "newsletter": (
+        (
+            "This week in the garden",
+            "Library news for spring",
+            "The cycling club bulletin",
+            "Release notes digest",
+        ),
+        (
+            "In this edition: what to sow now, and a report from the annual show.",
+            "The reading group meets again next month, and new members are welcome.",
+            "Our volunteers have finished the repairs to the footbridge by the mill.",
+            "You receive this bulletin because you are a member of the association.",
+            "Read on for the calendar of talks, rides and open days.",
+            "The editors thank everyone who sent in articles and corrections.",
+        ),
+    ),
+}
+SPAM = (
+    (
+        "YOU HAVE WON!!! Claim your prize",
+        "Cheap pills, no prescription",
+        "URGENT: verify your wallet",
+        "Make $$$ fast from home",
+    ),
+    (
+        "CONGRATULATIONS!!! You have been selected to receive $5,000,000 in cash.",
+        "Click here NOW to claim your FREE prize before this offer expires!",
+        "Best prices on pills, 100% guaranteed, no prescription needed!!!",
+        "Your wallet will be suspended, verify your password immediately.",
+        "Earn $9,000 a week from home, no experience, act now, risk free!",
+        "Send your bank details and a small fee to release the funds.",
+    ),
+)
+_FIELDS = ("harbour", "orchard", "meadow", "granite", "willow", "lantern", "compass", "juniper")
+_TRADES = ("books", "cycles", "college", "design", "clinic", "gardens", "travel", "works")
+_LURES = ("winner", "prize", "cash", "deal", "promo", "bonus")
+
+
+class Sender(NamedTuple):
+    address: str
+    name: str
+    helo: str
+    mailbox: str
+
+
+def honest_sender(dice: random.Random) -> Sender:
+    field, trade = dice.randrange(len(_FIELDS)), dice.randrange(len(_TRADES))
+    domain = f"{_FIELDS[field]}-{_TRADES[trade]}.example"
+    host = f"{('mail', 'smtp', 'mx')[(field + trade) % 3]}.{domain}"
+    mailbox = f"{dice.choice(('office', 'desk', 'news', 'orders'))}@{domain}"
+    return Sender(f"198.18.{field * len(_TRADES) + trade}.25", host, host, mailbox)
+
+
+def bulk_sender(dice: random.Random) -> Sender:
+    """A rented server: nothing against its address, but a telling HELO and sender."""
+    lure = dice.choice(_LURES)
+    mailbox = f"{lure}{dice.randrange(9999)}@{lure}{dice.randrange(999)}.test"
+    return Sender(
+        f"198.18.{dice.randrange(100, 250)}.25",
+        f"mail.{dice.choice(_FIELDS)}-{''.join(dice.sample('bdklmnprst', 5))}.example",
+        f"WIN-{dice.randrange(9999)}",
+        mailbox,
+    )
+
+
+def bot(dice: random.Random) -> Sender:
+    third, fourth = dice.randrange(256), dice.randrange(1, 255)
+    name = f"dyn-198-19-{third}-{fourth}.pool.broadband.test"
+    return bulk_sender(dice)._replace(address=f"198.19.{third}.{fourth}", name=name)
+
+
+def message(dice: random.Random, sender: Sender, kind: str) -> bytes:
+    """Return a message as a mail server stores it. `kind` is `spam` or a key of HAM."""
+    subjects, sentences = HAM.get(kind, SPAM)
+    date = email.utils.formatdate(_FIRST_DAY + dice.randrange(60 * 86_400))
+    domain = sender.mailbox.partition("@")[2]
+    lines = [
+        f"Return-Path: <{sender.mailbox}>",
+        f"Received: from {sender.helo} ({sender.name} [{sender.address}])",
+        f"\tby mx.example.net (Postfix) with ESMTP id {dice.getrandbits(40):010X}; {date}",
+        f"From: {sender.mailbox}",
+        "To: inbox@example.net",
+        f"Subject: {dice.choice(subjects)}",
+        f"Date: {date}",
+        f"Message-ID: <{dice.getrandbits(64):016x}@{domain}>",
+        "",
+        *dice.sample(sentences, 4),
+        "",
+    ]
+    return "\n".join(lines).encode()
+
+
+def mailbox(count: int, seed: int = 0) -> list[tuple[str, bytes]]:
+    """Return `count` ham and as many spam, each with its kind."""
+    dice = random.Random(seed)
+    mail = []
+    for _ in range(count):
+        kind = dice.choice(list(HAM))
+        mail.append((kind, message(dice, honest_sender(dice), kind)))
+        # Some spam comes from a stolen account at an honest site.
+        spammer = dice.choices((bot, bulk_sender, honest_sender), (14, 5, 1))[0]
+        mail.append(("spam", message(dice, spammer(dice), "spam")))
+    return mail

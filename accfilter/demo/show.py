@@ -1,0 +1,122 @@
+"""The demo itself: train, start the daemon in front of a sink, and play mail at it."""
+
+import asyncio
+import json
+import os
+import random
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from aiosmtpd.smtp import SMTP, Envelope
+
+from accfilter.addresses import Address
+from accfilter.api import train
+from accfilter.demo import mail
+from accfilter.errors import AccfilterError
+from accfilter.mail.stored import recover, subject_of
+from accfilter.networks import NetworkSet
+from accfilter.protocols.replay import play
+from accfilter.protocols.replay.answer import Target
+
+Say = Callable[[str], None]
+
+_TRAINING_HAM = 400
+_SCENES = (
+    ("A bot on a home line", mail.bot, "spam"),
+    ("A bulk mailer on a rented server", mail.bulk_sender, "spam"),
+    ("Spam from a stolen account", mail.honest_sender, "spam"),
+    ("A colleague", mail.honest_sender, "personal"),
+    ("A shop", mail.honest_sender, "business"),
+)
+_COMMANDS = {"connect": "CONNECT", "mail": "MAIL FROM", "rcpt": "RCPT TO", "data": "DATA"}
+
+
+class _Sink:
+    def __init__(self) -> None:
+        self.delivered: list[bytes] = []
+
+    async def handle_PROXY(self, *_: Any) -> bool:
+        return True
+
+    async def handle_DATA(self, server: SMTP, session: Any, envelope: Envelope) -> str:
+        self.delivered.append(envelope.original_content or b"")
+        return "250 2.0.0 Delivered"
+
+
+def run(folder: Path, say: Say) -> None:
+    say(f"Training on {2 * _TRAINING_HAM} made-up messages...")
+    for number, (kind, message) in enumerate(mail.mailbox(_TRAINING_HAM)):
+        path = folder / ("spam" if kind == "spam" else "ham") / f"{number}.eml"
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(message)
+    train(ham=folder / "ham", spam=folder / "spam", output=folder / "demo.model")
+    asyncio.run(_perform(folder, say))
+    say(
+        "Next, train on your own mail: accfilter train --ham ~/Maildir --spam ~/Maildir/.Junk -o site.model"
+    )
+
+
+async def _perform(folder: Path, say: Say) -> None:
+    sink = _Sink()
+    server = await asyncio.get_running_loop().create_server(
+        lambda: SMTP(sink, hostname="sink.example.net", proxy_protocol_timeout=5), "127.0.0.1", 0
+    )
+    config = folder / "accfilter.yaml"
+    settings = {
+        "model": "demo.model",
+        "mode": "enforce",
+        "proxy": "127.0.0.1:0",
+        "relay": f"127.0.0.1:{server.sockets[0].getsockname()[1]}",
+        "placement": "front",
+        "xclient_peers": "127.0.0.1",
+        "state_dir": "state",
+        "log_format": "json",
+    }
+    config.write_text(json.dumps(settings))
+    daemon = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "accfilter", "serve", "--config", config),
+        stderr=asyncio.subprocess.PIPE,
+        env={
+            name: value for name, value in os.environ.items() if not name.startswith("ACCFILTER_")
+        },
+    )
+    try:
+        address = await _address_of(daemon)
+        say(
+            f"The daemon (process {daemon.pid}) listens on {address} and relays to {settings['relay']}."
+        )
+        await _play_scenes(Target("smtp", address, "inbox@example.net"), sink, say)
+    finally:
+        if daemon.returncode is None:
+            daemon.terminate()
+        await daemon.communicate()
+        server.close()
+
+
+async def _address_of(daemon: asyncio.subprocess.Process) -> Address:
+    assert daemon.stderr is not None
+    heard = b""
+    async for line in daemon.stderr:
+        if line.startswith(b"{") and json.loads(line)["event"] == "ready":
+            return Address.parse(json.loads(line)["proxy"])
+        heard += line
+    raise AccfilterError(f"the daemon did not start: {heard.decode(errors='replace')}")
+
+
+async def _play_scenes(target: Target, sink: _Sink, say: Say) -> None:
+    dice = random.Random(1)
+    for title, make_sender, kind in _SCENES:
+        sender = make_sender(dice)
+        stored = recover(mail.message(dice, sender, kind), NetworkSet())
+        answer = await play(target, stored)
+        if answer.action == "error":
+            raise AccfilterError(answer.text)
+        say("")
+        say(f"{title}: {sender.address}, {sender.mailbox}, '{subject_of(stored.header_block)}'")
+        if sink.delivered:
+            say(f"  delivered with {sink.delivered.pop().splitlines()[0].decode()}")
+        else:
+            say(f"  refused at {_COMMANDS[answer.step]}: {answer.text}")
+    say("")

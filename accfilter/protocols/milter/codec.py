@@ -1,0 +1,140 @@
+"""Milter packets: a 32-bit length, a command byte, then data whose strings end in NUL. No I/O."""
+
+import struct
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from accfilter.protocols.shell import ProtocolError
+
+VERSION = 6
+# A body chunk has 64 kB at most, and Postfix cuts a header field at 100 kB unless told otherwise.
+MAX_PACKET_BYTES = 1024 * 1024
+
+OPTIONS, MACROS, CONNECT, HELO, MAIL, RCPT, DATA = b"ODCHMRT"
+HEADER, END_OF_HEADERS, BODY, END, UNKNOWN, ABORT, QUIT, NEXT_CLIENT = b"LNBEUAQK"
+CONTINUE, ACCEPT, SKIP, TEMPFAIL, REPLY, INSERT_FIELD, CHANGE_FIELD, HOLD = b"castyimq"
+
+MAY_ADD_FIELDS, MAY_CHANGE_FIELDS, MAY_HOLD, MAY_CHOOSE_MACROS = 0x01, 0x10, 0x20, 0x100
+CAN_SKIP, KEEPS_LEADING_SPACE = 0x400, 0x100000
+NOT_SENT = {HELO: 0x02, BODY: 0x10, END_OF_HEADERS: 0x40, UNKNOWN: 0x100, DATA: 0x200}
+NOT_ANSWERED = {
+    HEADER: 0x80,
+    CONNECT: 0x1000,
+    HELO: 0x2000,
+    MAIL: 0x4000,
+    RCPT: 0x8000,
+    DATA: 0x10000,
+    UNKNOWN: 0x20000,
+    END_OF_HEADERS: 0x40000,
+    BODY: 0x80000,
+}
+MACRO_STAGES = {CONNECT: 0, HELO: 1, MAIL: 2, RCPT: 3, DATA: 4, END: 5, END_OF_HEADERS: 6}
+
+_HEAD = struct.Struct(">IB")
+_OPTIONS = struct.Struct(">III")
+
+
+class Options(NamedTuple):
+    version: int
+    actions: int
+    flags: int
+
+
+class Peer(NamedTuple):
+    name: str
+    address: str | None
+    port: int
+
+
+class Decoder:
+    """Cuts a byte stream into packets."""
+
+    def __init__(self) -> None:
+        self._buffer = b""
+        self._position = 0
+        self._later: list[bytes] = []
+        self._missing = 0
+
+    def packets(self, data: bytes) -> Iterator[tuple[int, bytes]]:
+        """Yield each whole packet. Those that the caller does not take stay for the next call."""
+        self._later.append(data)
+        self._missing -= len(data)
+        if self._missing > 0:  # Joining for every piece of a large packet would be quadratic.
+            return
+        buffer = self._buffer = b"".join([self._buffer[self._position :], *self._later])
+        self._later.clear()
+        position = self._position = self._missing = 0
+        size = len(buffer)
+        while size - position >= _HEAD.size:
+            length, command = _HEAD.unpack_from(buffer, position)
+            if not 0 < length <= MAX_PACKET_BYTES:
+                raise ProtocolError(
+                    f"a milter packet of {length} bytes; is the peer a mail server?"
+                )
+            start, end = position + _HEAD.size, position + 4 + length
+            if end > size:
+                self._missing = end - size
+                break
+            position = self._position = end
+            yield command, buffer[start:end]
+        self._buffer, self._position = buffer[position:], 0
+
+
+def packet(command: int, data: bytes = b"") -> bytes:
+    return _HEAD.pack(len(data) + 1, command) + data
+
+
+def strings(*values: str) -> bytes:
+    return "".join(f"{value}\0" for value in values).encode("utf-8", "replace")
+
+
+def first_string(data: bytes) -> str:
+    return data.partition(b"\0")[0].decode("utf-8", "replace")
+
+
+def options(chosen: Options, macros: Mapping[int, str] | None = None) -> bytes:
+    lists = [
+        MACRO_STAGES[event].to_bytes(4) + strings(names) for event, names in (macros or {}).items()
+    ]
+    return packet(OPTIONS, _OPTIONS.pack(*chosen) + b"".join(lists))
+
+
+def parse_options(data: bytes) -> Options:
+    if len(data) < _OPTIONS.size:
+        raise ProtocolError("a milter negotiation that is too short")
+    return Options(*_OPTIONS.unpack_from(data))
+
+
+def parse_macros(data: bytes) -> dict[str, str]:
+    """Read the pairs after the event's letter. Braces are optional, and a stray value is dropped."""
+    words = data[1:].decode("utf-8", "replace").split("\0")
+    return {name.strip("{}"): value for name, value in zip(words[::2], words[1::2], strict=False)}
+
+
+def connect(peer: Peer) -> bytes:
+    if peer.address is None:
+        return packet(CONNECT, strings(peer.name) + b"U")
+    family = b"6" if ":" in peer.address else b"4"
+    return packet(
+        CONNECT, strings(peer.name) + family + peer.port.to_bytes(2) + strings(peer.address)
+    )
+
+
+def parse_connect(data: bytes) -> Peer:
+    name, _, rest = data.partition(b"\0")
+    address = first_string(rest[3:]) if rest[:1] in (b"4", b"6") else None
+    return Peer(first_string(name), address, int.from_bytes(rest[1:3]))
+
+
+def reply(text: str) -> bytes:
+    return packet(REPLY, strings(text.replace("%", "%%")))
+
+
+def insert_field(name: str, value: str) -> bytes:
+    """Put a field at the very top."""
+    return packet(INSERT_FIELD, bytes(4) + strings(name, value))
+
+
+def delete_field(name: str, number: int) -> bytes:
+    """Remove the field of that name with that number, counting from 1."""
+    return packet(CHANGE_FIELD, number.to_bytes(4) + strings(name, ""))

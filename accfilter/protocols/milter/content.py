@@ -1,0 +1,67 @@
+"""A message as the milter receives it: field by field, then in chunks."""
+
+from accfilter.engine import stamp
+from accfilter.engine.events import Incident
+from accfilter.engine.transaction import Transaction
+from accfilter.mail.headers import MAX_BLOCK_BYTES
+from accfilter.mail.transfer import with_lf
+from accfilter.protocols.service import Service
+from accfilter.protocols.spool import Spool
+
+
+class Content:
+    def __init__(self, service: Service, transaction: Transaction, space: bytes) -> None:
+        """`space` is what the MTA has dropped after each field's colon."""
+        self._service = service
+        self._transaction = transaction
+        self._colon = b":" + space
+        self._lines: list[bytes] | None = []
+        self._size = 0
+        self._is_whole = True
+        self.our_names = dict.fromkeys(stamp.our_names(transaction.judge.settings.flag_header), 0)
+        """How many fields it has under each name that we may have to remove."""
+        self.spool: Spool | None = None
+        """A copy, if one is wanted and there is room for it."""
+
+    def field(self, data: bytes) -> None:
+        name, _, value = data.partition(b"\0")
+        if (lowered := name.lower()) in self.our_names:
+            self.our_names[lowered] += 1
+        if self._size < MAX_BLOCK_BYTES and self._lines is not None:
+            self._lines.append(name + self._colon + value.removesuffix(b"\0"))
+            self._size += len(data)
+        else:
+            self._is_whole = False
+
+    def end_header(self) -> None:
+        if self._lines is None:
+            return
+        header, self._lines = with_lf(b"\n".join(self._lines)), None
+        self._transaction.headers(b"\n" + header[:MAX_BLOCK_BYTES])
+        if self._is_whole and self._transaction.wants_copy:
+            self.spool = Spool(self._service.spools, self._transaction.judge.settings.limits)
+            self._copy(header.replace(b"\n", b"\r\n") + b"\r\n\r\n")
+
+    def body(self, chunk: bytes) -> bool:
+        """Take a chunk, and say whether more are wanted."""
+        self.end_header()
+        self._transaction.body(chunk)
+        self._copy(chunk)
+        return self.spool is not None or self._transaction.wants_content
+
+    def _copy(self, data: bytes) -> None:
+        if self.spool is None:
+            return
+        if self.spool.size + len(data) > self._transaction.judge.settings.store.message_size:
+            self.close()
+            return
+        try:
+            self.spool.write(data)
+        except OSError as error:
+            self._service.incident(Incident.LIMIT_REACHED, f"cannot spool: {error.strerror}")
+            self.close()
+
+    def close(self) -> None:
+        if self.spool is not None:
+            self.spool.close()
+            self.spool = None

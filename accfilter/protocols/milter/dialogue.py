@@ -1,0 +1,231 @@
+"""One SMTP session as Postfix tells it to a milter, and our answers. No I/O.
+
+Macros, aborts and quits are never answered. Fields can be edited only in the answer to the end of
+the message, so mail that is decided early still goes on to there, with its body skipped.
+"""
+
+import functools
+import traceback
+from collections.abc import Callable
+from typing import ClassVar
+
+from accfilter import networks
+from accfilter.engine import stamp
+from accfilter.engine.events import Incident
+from accfilter.engine.transaction import Client, Transaction
+from accfilter.mail.envelope import mailbox_address
+from accfilter.protocols.milter import codec
+from accfilter.protocols.milter.content import Content
+from accfilter.protocols.service import Service
+from accfilter.protocols.shell import Dialogue, ProtocolError
+from accfilter.verdict import Action, Verdict
+
+PROTOCOL = "milter"
+
+_CONTINUE = codec.packet(codec.CONTINUE)
+_SKIP = codec.packet(codec.SKIP)
+_ACTIONS = codec.MAY_ADD_FIELDS | codec.MAY_CHANGE_FIELDS | codec.MAY_HOLD | codec.MAY_CHOOSE_MACROS
+_FLAGS = (
+    codec.CAN_SKIP
+    | codec.KEEPS_LEADING_SPACE
+    | sum(codec.NOT_SENT[event] for event in (codec.DATA, codec.END_OF_HEADERS, codec.UNKNOWN))
+    | sum(codec.NOT_ANSWERED[event] for event in (codec.HELO, codec.HEADER))
+)
+_MACROS = {
+    **dict.fromkeys(codec.MACRO_STAGES, ""),
+    codec.CONNECT: "i {daemon_name} {daemon_port} {client_resolve}",
+    codec.MAIL: "{auth_authen}",
+    codec.END: "i",
+}
+_NEVER_ANSWERED = frozenset({codec.MACROS, codec.ABORT, codec.QUIT, codec.NEXT_CLIENT})
+
+
+@functools.lru_cache(maxsize=8)
+def _negotiated(offer: codec.Options) -> tuple[codec.Options, frozenset[int], bytes]:
+    """Return our choice, the events that get no answer under it, and the packet that says so."""
+    chosen = codec.Options(
+        min(offer.version, codec.VERSION), offer.actions & _ACTIONS, offer.flags & _FLAGS
+    )
+    silent = {event for event, flag in codec.NOT_ANSWERED.items() if chosen.flags & flag}
+    macros = _MACROS if chosen.actions & codec.MAY_CHOOSE_MACROS else None
+    return chosen, _NEVER_ANSWERED | silent, codec.options(chosen, macros)
+
+
+class MilterDialogue(Dialogue):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._decoder = codec.Decoder()
+        self._options = codec.Options(codec.VERSION, 0, 0)
+        self._silent = _NEVER_ANSWERED
+        self._macros: dict[int, bytes] = {}
+        self._client = Client(None)
+        self._helo: str | None = None
+        self._opening: Transaction | None = None
+        """The first transaction, begun at CONNECT."""
+        self._transaction: Transaction | None = None
+        self._content: Content | None = None
+        self._has_failed = False
+
+    @property
+    def is_mid_message(self) -> bool:
+        return self._transaction is not None
+
+    def receive(self, data: bytes) -> bytes:
+        answers = b""
+        for command, payload in self._decoder.packets(data):
+            if command == codec.MACROS:
+                if len(payload) > 1 and payload[0] in codec.MACRO_STAGES:
+                    self._macros[payload[0]] = payload
+                continue
+            answer = self._answer(command, payload)
+            if self.pending is not None or self.is_over:
+                break
+            if command not in self._silent:
+                answers += answer or _CONTINUE
+        return answers
+
+    def _answer(self, command: int, payload: bytes) -> bytes | None:
+        handler = self._HANDLERS.get(command)
+        if handler is None:
+            raise ProtocolError(f"unknown milter command {bytes([command])!r}")
+        if not self._has_failed or command in _NEVER_ANSWERED:
+            try:
+                return handler(self, payload)
+            except ProtocolError:
+                raise
+            except Exception:  # noqa: BLE001 - Whatever our bug, the mail must go on.
+                self._service.incident(Incident.INTERNAL_ERROR, traceback.format_exc())
+                self._has_failed = True
+        defers = self._service.judge.settings.on_failure == "defer"
+        return codec.packet(codec.TEMPFAIL if defers else codec.ACCEPT)
+
+    def _macros_of(self, event: int) -> dict[str, str]:
+        return codec.parse_macros(self._macros.pop(event)) if event in self._macros else {}
+
+    def _negotiate(self, payload: bytes) -> bytes:
+        self._options, self._silent, answer = _negotiated(codec.parse_options(payload))
+        return answer
+
+    def _connect(self, payload: bytes) -> bytes | None:
+        self.close()
+        peer, macros = codec.parse_connect(payload), self._macros_of(codec.CONNECT)
+        self._helo = None
+        self._client = Client(
+            peer.address and networks.canonical(peer.address),
+            None if macros.get("client_resolve") == "TEMP" else peer.name,
+            may_log_in=macros.get("daemon_port", "25") != "25"
+            or macros.get("daemon_name") == "ORIGINATING",
+            is_local=peer.port == 0 and peer.name == "localhost",
+            # Only mail that came by `sendmail` or was requeued has a queue id this early.
+            is_queued=bool(macros.get("i")),
+        )
+        self._opening = Transaction(self._service.judge, PROTOCOL, self._client)
+        return _refusal(self._opening.connect(), in_greeting=True)
+
+    def _take_helo(self, payload: bytes) -> None:
+        self._helo = codec.first_string(payload)
+
+    def _mail(self, payload: bytes) -> bytes | None:
+        self.close()
+        transaction, self._opening = self._opening, None
+        if transaction is None or transaction.judge is not self._service.judge:
+            client = self._client._replace(may_log_in=True)
+            transaction = Transaction(self._service.judge, PROTOCOL, client)
+            transaction.connect()
+        sender = mailbox_address(codec.first_string(payload))
+        logged_in = bool(self._macros_of(codec.MAIL).get("auth_authen"))
+        self._transaction = transaction
+        return self._unless_refused(transaction.mail(self._helo, sender, logged_in))
+
+    def _unless_refused(self, refusal: Verdict | None) -> bytes:
+        if refusal is not None:
+            self.close()
+        return _refusal(refusal) or _CONTINUE
+
+    def _recipient(self, payload: bytes) -> bytes | None:
+        transaction, address = self._current(), mailbox_address(codec.first_string(payload))
+        refusal = transaction.recipient(address)
+        if refusal is None:
+            transaction.recipient_accepted(address)
+        return _refusal(refusal)
+
+    def _current(self) -> Transaction:
+        if self._transaction is None:
+            raise ProtocolError("a milter event for a message that has not begun")
+        return self._transaction
+
+    def _message(self) -> Content:
+        if self._content is None:
+            space = b"" if self._options.flags & codec.KEEPS_LEADING_SPACE else b" "
+            self._content = Content(self._service, self._current(), space)
+        return self._content
+
+    def _field(self, payload: bytes) -> None:
+        (self._content or self._message()).field(payload)
+
+    def _body(self, payload: bytes) -> bytes | None:
+        wants_more = self._message().body(payload)
+        return None if wants_more or not self._options.flags & codec.CAN_SKIP else _SKIP
+
+    def _end(self, payload: bytes) -> bytes | None:
+        self._message().body(payload)
+        return self._conclude()
+
+    def _conclude(self) -> bytes:
+        transaction, content = self._current(), self._message()
+        queue_id = self._macros_of(codec.END).get("i")
+        verdict = transaction.report(transaction.finish(queue_id=queue_id))
+        answer = _refusal(verdict) or self._edits(verdict, content) + _CONTINUE
+        self._service.keep_if_wanted(transaction, verdict, content.spool)
+        self.close()
+        return answer
+
+    def _edits(self, verdict: Verdict, content: Content) -> bytes:
+        settings, allowed = self._current().judge.settings, self._options.actions
+        edits: list[bytes] = []
+        if allowed & codec.MAY_CHANGE_FIELDS:
+            for name in stamp.names_to_remove(verdict, settings.flag_header):
+                # From the last one up, since each removal renumbers those below it.
+                numbers = range(content.our_names[name], 0, -1)
+                edits += (codec.delete_field(name.decode(), number) for number in numbers)
+        if allowed & codec.MAY_ADD_FIELDS:
+            space = " " if self._options.flags & codec.KEEPS_LEADING_SPACE else ""
+            fields = stamp.fields_to_add(verdict, settings)
+            edits += (codec.insert_field(name, space + value) for name, value in reversed(fields))
+        if allowed & codec.MAY_HOLD and settings.hold_spam and verdict.action is Action.TAG:
+            edits.append(codec.packet(codec.HOLD, codec.strings(f"spam, id {verdict.id}")))
+        return b"".join(edits)
+
+    def _ignore(self, payload: bytes) -> None:
+        """An event that we asked not to be sent, from an MTA that sends it anyway."""
+
+    def _abort(self, payload: bytes) -> None:
+        self.close()
+
+    def _quit(self, payload: bytes) -> None:
+        self.is_over = True
+
+    def close(self) -> None:
+        if self._content is not None:
+            self._content.close()
+        self._transaction = self._content = None
+
+    _HANDLERS: ClassVar[dict[int, Callable[["MilterDialogue", bytes], bytes | None]]] = {
+        codec.OPTIONS: _negotiate,
+        codec.CONNECT: _connect,
+        codec.HELO: _take_helo,
+        codec.MAIL: _mail,
+        codec.RCPT: _recipient,
+        codec.HEADER: _field,
+        codec.BODY: _body,
+        codec.END: _end,
+        codec.QUIT: _quit,
+        **dict.fromkeys((codec.ABORT, codec.NEXT_CLIENT), _abort),
+        **dict.fromkeys((codec.DATA, codec.END_OF_HEADERS, codec.UNKNOWN), _ignore),
+    }
+
+
+def _refusal(verdict: Verdict | None, in_greeting: bool = False) -> bytes | None:
+    if verdict is None or not verdict.is_refusal:
+        return None
+    return codec.reply(stamp.refusal_reply(verdict, in_greeting))

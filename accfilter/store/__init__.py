@@ -1,0 +1,11 @@
+"""What outlives a process: history, marks and kept mail. In SQLite, or Redis for several hosts."""
+
+from accfilter.config.settings import Settings
+from accfilter.store.contract import Store
+
+
+def open_store(settings: Settings, create: bool = True) -> Store:
+    """Open the configured store. Without `create`, a missing file is an error."""
+    from accfilter.store.sqlite import SqliteStore  # noqa: PLC0415 - Only the one in use is loaded.
+
+    return SqliteStore(settings.state_dir / "store.sqlite", create)

@@ -1,0 +1,108 @@
+"""What every store offers. Calls block, so the daemon makes them from a thread of their own."""
+
+import abc
+import enum
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+from accfilter.errors import StoreError
+from accfilter.store.query import Query, Record
+from accfilter.verdict import Verdict
+
+FORMAT_VERSION = 1
+
+Mark = tuple[str, float]
+"""A key, and when it expires."""
+
+
+class Shelf(enum.StrEnum):
+    QUARANTINE = "quarantine"
+    SAMPLES = "samples"
+    CORRECTIONS = "corrections"
+    FIRST_SET = "first_set"
+    MODELS = "models"
+
+
+class Item(NamedTuple):
+    """The label on something kept."""
+
+    shelf: Shelf
+    key: str
+    time: float
+    size: int
+    facts: dict[str, Any]
+
+
+class Store(abc.ABC):
+    """Every method raises StoreError if the store cannot be used."""
+
+    is_shared = False
+    """Whether other hosts may use it too."""
+
+    @abc.abstractmethod
+    def add_verdicts(self, verdicts: Sequence[Verdict]) -> None:
+        """Record verdicts. One with the id and action of an earlier one replaces it."""
+
+    @abc.abstractmethod
+    def _candidates(self, query: Query) -> Iterator[Record]:
+        """Yield, newest first, at least the records that match."""
+
+    def history(self, query: Query) -> Iterator[Record]:
+        return filter(query.matches, self._candidates(query))
+
+    @abc.abstractmethod
+    def set_marks(self, marks: Iterable[Mark]) -> None: ...
+
+    @abc.abstractmethod
+    def marks_after(self, cursor: int) -> tuple[list[Mark], int]:
+        """Return the marks set since `cursor`, which starts at 0, and the next cursor."""
+
+    @abc.abstractmethod
+    def forget(self, verdicts_before: float, marks_before: float) -> None: ...
+
+    @abc.abstractmethod
+    def keep(self, entries: Iterable[tuple[Item, bytes]]) -> None:
+        """Put content on shelves, replacing any under the same key."""
+
+    @abc.abstractmethod
+    def items(self, shelf: Shelf) -> list[Item]:
+        """List a shelf, newest first."""
+
+    @abc.abstractmethod
+    def item(self, shelf: Shelf, key: str) -> Item | None: ...
+
+    @abc.abstractmethod
+    def content(self, shelf: Shelf, key: str) -> bytes | None: ...
+
+    @abc.abstractmethod
+    def discard(self, shelf: Shelf, keys: Iterable[str]) -> None: ...
+
+    @abc.abstractmethod
+    def relabel(self, old: Item, facts: dict[str, Any]) -> Item | None:
+        """Change an item's facts, unless someone else has since it was read."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def trim(self, shelf: Shelf, before: float, most_bytes: int) -> None:
+        """Discard what is too old, and then the oldest of what does not fit."""
+        total, unwanted = 0, []
+        for item in self.items(shelf):
+            total += item.size
+            if item.time < before or total > most_bytes:
+                unwanted.append(item.key)
+        self.discard(shelf, unwanted)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def require_known_format(name: str, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise StoreError(
+            f"the store {name} was written by a newer accfilter (format {version}; this release "
+            f"reads up to {FORMAT_VERSION}); upgrade accfilter"
+        )

@@ -1,0 +1,148 @@
+"""The real `accfilter serve`, in a process of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from accfilter.addresses import Address
+from testbed.processes import end, free_port, wait_until
+
+COMMAND = (sys.executable, "-m", "accfilter")
+_LISTENERS = ("milter", "policy", "proxy", "http")
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def clean_environment(**more):
+    return {
+        **{k: v for k, v in os.environ.items() if not k.startswith(("ACCFILTER_", "PYTHONPATH"))},
+        **more,
+    }
+
+
+def run(*arguments, check=True, env=None, **options):
+    """Run an accfilter command to its end."""
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        capture_output=True,
+        check=False,
+        env=clean_environment(**env or {}),
+        **({} if "input" in options else {"stdin": subprocess.DEVNULL}),
+        **options,
+    )
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    if "Traceback" in done.stderr or (check and done.returncode):
+        raise RuntimeError(f"accfilter {arguments[0]} failed: {done.stderr}")
+    return done
+
+
+def json_lines(*arguments, **options):
+    return [json.loads(line) for line in run(*arguments, "--json", **options).stdout.splitlines()]
+
+
+def http_get(url, headers=None):
+    try:
+        with _direct.open(urllib.request.Request(url, headers=headers or {}), timeout=30) as reply:
+            return reply.status, reply.read().decode()
+    except urllib.error.HTTPError as error:
+        with error:
+            return error.code, error.read().decode()
+
+
+class Daemon:
+    """A listener set to True gets a free port."""
+
+    def __init__(self, folder, **settings):
+        folder.mkdir(exist_ok=True)
+        self.config = folder / "accfilter.yaml"
+        self.log_path = folder / "log"
+        self.state_dir = folder / "state"
+        self.settings = {
+            "http": True,
+            "state_dir": self.state_dir,
+            "log_format": "json",
+            **settings,
+        }
+        for name in _LISTENERS:
+            if self.settings.get(name) is True:
+                self.settings[name] = f"127.0.0.1:{free_port()}"
+        self.process = None
+        self.configure()
+
+    def configure(self, **changes):
+        self.settings.update(changes)
+        self.config.write_text(json.dumps(self.settings, default=str))
+
+    def address(self, listener):
+        return Address.parse(self.settings[listener])
+
+    def start(self, command=COMMAND, env=None, **options):
+        with self.log_path.open("ab") as log:
+            offset = log.tell()
+            self.process = subprocess.Popen(
+                [*command, "serve", "--config", self.config],
+                stdin=subprocess.DEVNULL,
+                stderr=log,
+                env=clean_environment(**env or {}),
+                **options,
+            )
+        wait_until(lambda: "serving in" in self.log(offset) or self.process.poll() is not None)
+        if self.process.poll() is not None:
+            raise RuntimeError(f"the daemon did not start: {self.log(offset)}")
+        return self
+
+    def stop(self):
+        return end(self.process)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def log(self, offset=0):
+        with self.log_path.open("rb") as log:
+            log.seek(offset)
+            return log.read().rpartition(b"\n")[0].decode()
+
+    def events(self, kind):
+        lines = (json.loads(line) for line in self.log().splitlines() if line.startswith("{"))
+        return [line for line in lines if line["event"] == kind]
+
+    def verdicts(self, at_least=1):
+        wait_until(lambda: len(self.events("verdict")) >= at_least, what=lambda: self.log()[-2000:])
+        return self.events("verdict")
+
+    def get(self, path, headers=None):
+        return http_get(f"http://{self.settings['http']}{path}", headers)
+
+    def samples(self):
+        families = text_string_to_metric_families(self.get("/metrics")[1])
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        """Sum the samples that have these labels."""
+        return sum(
+            sample.value
+            for sample in self.samples()
+            if sample.name == f"accfilter_{name}" and labels.items() <= sample.labels.items()
+        )
+
+    def reload(self, **changes):
+        if changes:
+            self.configure(**changes)
+        before = self.metric("reloads_total")
+        self.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: self.metric("reloads_total") > before)
+
+    def run(self, *arguments, **options):
+        """Run a command on this daemon's config."""
+        return run(*arguments, "--config", self.config, **options)
+
+    def json(self, *arguments):
+        return json_lines(*arguments, "--config", self.config)

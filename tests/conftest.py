@@ -1,0 +1,117 @@
+import contextlib
+import itertools
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import accfilter
+from accfilter.cascade import modelfile
+from accfilter.demo import mail
+from testbed.daemon import Daemon
+from testbed.postfix import Postfix
+from testbed.processes import program
+from testbed.sink import Sink
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and os.environ.get("NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"NO_SKIPS is set: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def need():
+    def check(*programs, root=False):
+        if missing := [name for name in programs if not program(name)]:
+            pytest.skip(f"needs {', '.join(missing)}")
+        if root and os.geteuid() != 0:
+            pytest.skip(f"needs root, to start {programs[0]}")
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    def find(name):
+        folder = os.environ.get("CORPORA")
+        if not folder or not Path(folder, name).is_dir():
+            pytest.skip(f"needs the corpus {name} in the folder that CORPORA names")
+        return Path(folder, name)
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """Made-up mail in `ham/<category>` and `spam`, and `site.model` trained on it."""
+    folder = tmp_path_factory.mktemp("site")
+    for number, (kind, message) in enumerate(mail.mailbox(400)):
+        path = folder / ("spam" if kind == "spam" else f"ham/{kind}") / f"{number}.eml"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(message)
+    accfilter.train(ham=folder / "ham", spam=folder / "spam", output=folder / "site.model")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model_path(site):
+    return site / "site.model"
+
+
+@pytest.fixture(scope="session")
+def model(model_path):
+    return modelfile.load(model_path)
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as resources:
+        yield resources
+
+
+@pytest.fixture
+def sink(stack):
+    return stack.enter_context(Sink())
+
+
+@pytest.fixture
+def serve(stack, tmp_path, model_path):
+    """Start a daemon, by default enforcing the made-up site's model."""
+    numbers, started = itertools.count(), []
+
+    def start(**settings):
+        settings = {"model": model_path, "mode": "enforce", **settings}
+        started.append(stack.enter_context(Daemon(tmp_path / f"d{next(numbers)}", **settings)))
+        return started[-1]
+
+    yield start
+    for daemon in started:
+        daemon.stop()
+        assert "Traceback" not in daemon.log()
+
+
+@pytest.fixture
+def postfix(stack, sink, need):
+    need("postfix", root=True)
+
+    def start(*snippets, daemon=None, **options):
+        names = [
+            name for name in ("milter", "policy", "proxy") if daemon and name in daemon.settings
+        ]
+        ports = {name: daemon.address(name).port for name in names}
+        return stack.enter_context(Postfix(sink.server_address[1], snippets, **ports, **options))
+
+    return start

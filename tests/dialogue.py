@@ -1,0 +1,38 @@
+"""Driving the engine as a protocol would."""
+
+from accfilter.config.loading import validated
+from accfilter.daemon.messages import Recorder
+from accfilter.engine.judge import Allowance, Judge, Surroundings
+from accfilter.engine.marks import Marks
+from accfilter.engine.transaction import Client, Transaction
+from tests.samples import stored
+
+
+def judge_with(model, allowance=None, **settings):
+    around = Surroundings(Recorder(), Marks(), allowance or Allowance())
+    return Judge(model, validated({"mode": "enforce", **settings}), around)
+
+
+def deliver(judge, message, recipients=("inbox@example.net",), logged_in=False, **client):
+    """Return the step that was answered last, and the verdict."""
+    mail = stored(message) if isinstance(message, bytes) else message
+    envelope = mail.envelope
+    facts = {"address": envelope.client_ip, "name": envelope.client_name, **client}
+    transaction = Transaction(judge, "test", Client(**facts))
+    if refusal := transaction.connect():
+        return "connect", refusal
+    if refusal := transaction.mail(envelope.helo, envelope.sender, logged_in):
+        return "mail", refusal
+    for recipient in recipients:
+        if not (refusal := transaction.recipient(recipient)):
+            transaction.recipient_accepted(recipient)
+    if not transaction.recipients:
+        return "rcpt", refusal
+    transaction.headers(mail.header_block)
+    transaction.body(mail.body)
+    return "data", transaction.finish()
+
+
+def outcome(*arguments, **options):
+    step, verdict = deliver(*arguments, **options)
+    return step, verdict.action, verdict.reason

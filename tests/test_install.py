@@ -1,0 +1,70 @@
+"""The package as users get it, run from outside the checkout."""
+
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+import accfilter
+from testbed import ROOT
+from testbed.daemon import Daemon, clean_environment
+from testbed.talk import play
+from tests.samples import BOT
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_trains_serves_and_demos(source, site, tmp_path, need):
+    def call(*command):
+        done = subprocess.run(
+            command,
+            cwd=tmp_path,
+            env=clean_environment(),
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    pip = (sys.executable, "-m", "pip", "--quiet")
+    if source == "wheel":
+        call(*pip, "wheel", "--no-deps", "--no-build-isolation", ROOT)
+        [requirement] = tmp_path.glob("accfilter-*-py3-none-any.whl")
+    else:
+        need("git")
+        if not (ROOT / ".git").exists():
+            pytest.skip("needs a git checkout")
+        requirement = f"git+{ROOT.as_uri()}"
+    call(sys.executable, "-m", "venv", "--without-pip", "venv")
+    python, command = tmp_path / "venv/bin/python", tmp_path / "venv/bin/accfilter"
+    # The libraries are borrowed from this environment. Its link to the checkout is not followed.
+    [packages] = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    call(
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--ignore-installed",
+        requirement,
+    )
+    assert call(python, "-E", "-c", "import accfilter; print(accfilter.__file__)").startswith(
+        str(packages)
+    )
+
+    assert call(command, "--version") == f"accfilter {accfilter.__version__}\n"
+    assert call(command, "score", next((site / "spam").iterdir())).split()[1] in ("headers", "body")
+    call(command, "train", "--ham", site / "ham", "--spam", site / "spam", "-o", "own.model")
+    daemon = Daemon(tmp_path / "daemon", model=tmp_path / "own.model", mode="enforce", milter=True)
+    daemon.start(command=[command], cwd=tmp_path)
+    try:
+        assert play("milter", daemon.address("milter"), BOT).action == "reject"
+    finally:
+        daemon.stop()
+    shown = call(command, "demo")
+    for step in ("CONNECT", "MAIL FROM", "DATA"):
+        assert f"refused at {step}: 55" in shown
+    assert shown.count("delivered with X-Accfilter: verdict=accept") == 2

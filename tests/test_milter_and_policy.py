@@ -1,0 +1,121 @@
+"""The milter's and the policy service's dialogues, without sockets."""
+
+import pytest
+
+from accfilter.engine.transaction import Transaction
+from accfilter.protocols.milter import codec
+from accfilter.protocols.milter.dialogue import MilterDialogue
+from accfilter.protocols.policy import codec as policy_codec
+from accfilter.protocols.policy.dialogue import Cases, PolicyDialogue
+from accfilter.protocols.replay import milter as client
+from accfilter.protocols.service import Service
+from tests.dialogue import judge_with
+from tests.samples import BOT, BULK, HAM, STOLEN, stored, with_fields
+
+
+def negotiated(service, offer=client.OFFER):
+    dialogue = MilterDialogue(service)
+    return dialogue, codec.parse_options(dialogue.receive(offer)[5:])
+
+
+def turns(message, options):
+    return [data for _, data in client.turns(stored(message), "inbox@example.net", options.flags)]
+
+
+def answers(dialogue, packets):
+    return list(codec.Decoder().packets(b"".join(map(dialogue.receive, packets))))
+
+
+def letters(packets):
+    return bytes(command for command, _ in packets).decode()
+
+
+def test_it_asks_only_for_what_was_offered(model):
+    service = Service(judge_with(model))
+    assert negotiated(service)[1] == (6, 0x131, 0x1027C0)
+    dialogue, options = negotiated(service, codec.options(codec.Options(2, 0x01, 0)))
+    assert options == (2, 0x01, 0)
+    said = answers(dialogue, turns(with_fields(HAM, b"X-Accfilter: forged"), options))
+    assert letters(said) == "c" * 13 + "ic"
+    assert b"X-Accfilter\0verdict=accept" in said[-2][1]
+
+
+def test_the_same_answers_byte_by_byte(model):
+    dialogue, options = negotiated(Service(judge_with(model)))
+    stream = b"".join(turns(HAM, options))
+    assert letters(answers(dialogue, [bytes([byte]) for byte in stream])) == "ccccic"
+
+
+def test_the_body_is_skipped_once_decided_and_forgeries_go_from_the_last_up(model):
+    dialogue, options = negotiated(Service(judge_with(model, mode="tag", hold_spam=True)))
+    said = answers(dialogue, turns(with_fields(BOT, b"X-Accfilter: 1\nX-ACCFILTER: 2"), options))
+    assert letters(said) == "cccsmmiiqc"
+    assert [data[3] for command, data in said if command == codec.CHANGE_FIELD] == [2, 1]
+
+
+def test_an_abort_forgets_only_the_message(model):
+    service = Service(judge_with(model))
+    dialogue, options = negotiated(service)
+    spam, ham = turns(STOLEN, options), turns(HAM, options)
+    abort = codec.packet(codec.ABORT)
+    assert letters(answers(dialogue, [*spam[:-1], abort, abort])) == "cccc"
+    assert letters(answers(dialogue, [*ham[1:], abort, *spam[1:]])) == "cccic" + "cccy"
+    verdicts = service.judge.around.observer.report.verdicts
+    assert [verdict.client_ip for verdict in verdicts] == [stored(STOLEN).envelope.client_ip] * 2
+    assert service.spools.in_memory == 0
+
+
+def test_a_reload_in_mid_message_changes_nothing_for_that_message(model):
+    service = Service(judge_with(model, mode="tag"))
+    dialogue, options = negotiated(service)
+    packets = turns(STOLEN, options)
+    answers(dialogue, packets[:2])
+    service.adopt(judge_with(model, flag_header="X-Junk"))
+    assert any(b"X-Spam-Flag" in data for _, data in answers(dialogue, packets[2:]))
+    assert letters(answers(dialogue, packets[1:])).endswith("y")
+
+
+@pytest.mark.parametrize(("on_failure", "letter"), [("accept", "a"), ("defer", "t")])
+def test_a_bug_outside_scoring_follows_the_failure_setting(on_failure, letter, model, monkeypatch):
+    monkeypatch.setattr(Transaction, "recipient_accepted", lambda *_: 1 / 0)
+    dialogue, options = negotiated(Service(judge_with(model, on_failure=on_failure)))
+    assert letters(answers(dialogue, turns(HAM, options)[:3])) == "cc" + letter
+
+
+def ask(dialogue, message, state="RCPT", **more):
+    envelope = stored(message).envelope
+    request = {
+        "protocol_state": state,
+        "client_address": envelope.client_ip,
+        "client_port": "1",
+        "client_name": envelope.client_name,
+        "helo_name": envelope.helo,
+        "sender": envelope.sender,
+        "recipient": "inbox@example.net",
+        "instance": "a.1" if state not in ("CONNECT", "MAIL") else "",
+        **more,
+    }
+    reply = dialogue.receive(policy_codec.encode(request))
+    assert reply.endswith(b"\n\n")
+    return reply.decode().removeprefix("action=").strip()
+
+
+def test_policy_queries_are_idempotent_even_across_connections(model):
+    service, cases = Service(judge_with(model)), Cases()
+    states = ["CONNECT", "MAIL", "RCPT", "RCPT", "DATA", "END-OF-MESSAGE", "VRFY"]
+    said = [ask(PolicyDialogue(service, cases), HAM, state).split()[0] for state in states]
+    assert said == ["DUNNO", "PREPEND", *["DUNNO"] * 5]
+    dialogue = PolicyDialogue(service, cases)
+    [refusal] = {ask(dialogue, BULK, recipient=f"{user}@example.net") for user in "aab"}
+    assert refusal.startswith("550 5.7.1")
+    assert ask(dialogue, BULK, recipient="postmaster@example.net").startswith("PREPEND")
+    assert ask(dialogue, HAM, instance="a.2").startswith("PREPEND")
+    actions = [verdict.action for verdict in service.judge.around.observer.report.verdicts]
+    assert actions == ["accept", "reject", "accept", "accept"]
+
+
+def test_policy_spares_a_client_that_may_yet_log_in(model):
+    dialogue = PolicyDialogue(Service(judge_with(model)), Cases())
+    assert ask(dialogue, BOT, "CONNECT", server_port="25").startswith("554")
+    assert ask(dialogue, BOT, "CONNECT", server_port="587", client_port="2") == "DUNNO"
+    assert ask(dialogue, BOT, sasl_username="ann") == "DUNNO"
