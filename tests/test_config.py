@@ -47,15 +47,15 @@ def test_ordinary_forms(saved, load):
     ("text", "complaint"),
     [
         (
-            "mode: tag\n\nmodle: x\n",
-            r"line 3: unknown key 'modle'; the nearest valid key is 'model'",
+            "mode: tag\n\nmodell: x\n",
+            r"line 3: unknown key 'modell'; the nearest valid key is 'model'",
         ),
         ("limits:\n  recipents: 5\n", r"line 2: .*'limits.recipients'"),
         ("history_days: 5\n", r"line 1: .*'store.history_days'"),
         ("mode: tag\nworkers: many\n", r"line 2: workers should be a valid integer"),
         ("trusted:\n  - 10.0.0.0/8\n  - 10.0.0.999\n", r"line 3: .*not an address"),
         ("mode: tag\nmode: enforce\n", r"line 2: 'mode' is already set"),
-        ("allow:\n\tsenders: a@b.example\n", r"line 2.*tab"),
+        ("allow:\n\tsenders: a@b.example\n", r"line 2.*indent with spaces"),
         ("allow:\n  senders: example.org\n", r"line 2: .*under 'domains'"),
         ("budget: nan\n", r"line 1: budget"),
         ("proxy: 25\nrelay: 25\n", r"loop"),

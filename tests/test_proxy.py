@@ -163,8 +163,9 @@ def test_in_front_a_client_cannot_choose_its_address(proxy, sink):
 
 
 def test_proxy_headers_of_both_versions_from_a_balancer(proxy, sink):
-    address = proxy(placement="front", proxy_protocol_peers="127.0.0.1").address("proxy")
-    with Smtp(address, b"PROXY TCP4 198.19.7.7 127.0.0.1 999 25\r\n") as client:
+    deny = {"networks": "192.0.2.66"}
+    address = proxy(placement="front", proxy_protocol_peers="127.0.0.1", deny=deny).address("proxy")
+    with Smtp(address, b"PROXY TCP4 192.0.2.66 127.0.0.1 999 25\r\n") as client:
         assert client.greeting.startswith("554 5.7.1")
     ends = b"".join(socket.inet_pton(socket.AF_INET6, end) for end in ("2001:db8::7", "::1"))
     with Smtp(address, b"\r\n\r\n\0\r\nQUIT\n\x21\x21\0\x24" + ends + b"\0\x07\0\x19") as client:

@@ -230,7 +230,8 @@ class ProxySession(SmtpConnection):
             client = Client(
                 # Without XFORWARD the peer is Postfix, which is not the client.
                 networks.canonical(address or ""),
-                forwarded.get("NAME"),
+                # After the queue, Postfix leaves out a name that it could not verify.
+                forwarded.get("NAME", "" if syntax.known(forwarded, "IDENT") else None),
                 is_local=address is None and forwarded.get("SOURCE", "").upper() == "LOCAL",
                 is_queued=not self.may_fail_permanently,
             )
