@@ -37,9 +37,13 @@ class BudgetTable:
     def idle(self) -> Policy:
         return self.policies[self.rows.item(0, STEPS)]
 
+    def row_for(self, delta: float | None) -> float:
+        """Return the first Δ in the table that is at least as wary."""
+        wanted = self.default_delta if delta is None else delta
+        return self.deltas[bisect.bisect_left(self.deltas, wanted)]
+
     def policy(self, budget: float, delta: float | None = None) -> Policy:
-        """Return the policy for a budget, from the first row that is at least as wary as Δ."""
-        row = bisect.bisect_left(self.deltas, self.default_delta if delta is None else delta)
+        row = self.deltas.index(self.row_for(delta))
         return self.policies[self.rows.item(row, min(max(int(budget * STEPS + 1e-6), 0), STEPS))]
 
     @classmethod

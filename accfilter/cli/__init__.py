@@ -10,7 +10,18 @@ import accfilter
 from accfilter.errors import AccfilterError
 from accfilter.printable import printable
 
-COMMANDS = ("demo", "train", "score", "serve", "config", "replay", "history")
+COMMANDS = (
+    "demo",
+    "train",
+    "evaluate",
+    "score",
+    "explain",
+    "model",
+    "serve",
+    "config",
+    "replay",
+    "history",
+)
 
 
 class _Commands(click.Group):

@@ -121,7 +121,7 @@ def _read_one(trusted: NetworkSet, item: Labelled) -> Example | str:
     if not mail.is_mail():
         return "not mail"
     role = role_of_message(mail.stored_block) or item.source.role
-    return _unwanted(item, role) or example_of(item.source.name, mail, item.is_spam)
+    return _unwanted(item, role) or example_of(item.source, mail, item.is_spam)
 
 
 def _arrival_time(item: Labelled) -> float | None:

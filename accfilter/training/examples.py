@@ -10,6 +10,7 @@ from accfilter.features.hashing import Hashed, hashed
 from accfilter.features.names import registered_domain
 from accfilter.mail.envelope import Envelope, domain_of
 from accfilter.mail.headers import FieldPicker, name_and_address
+from accfilter.mail.sources import Source
 from accfilter.mail.stored import StoredMail, subject_of
 
 _FROM = FieldPicker(["from"])
@@ -18,7 +19,7 @@ _RECEIVER = re.compile(rb"\nReceived:(?:[^\n]|\n[ \t]){0,300}?\sby\s+([\w-]+\.[\
 
 @dataclass(slots=True)
 class Example:
-    source: str
+    source: Source
     is_spam: bool
     envelope: Envelope
     author_domain: str
@@ -45,7 +46,7 @@ class Example:
         return senders.neighbourhood(self.envelope) or self.domain
 
 
-def example_of(source: str, mail: StoredMail, is_spam: bool) -> Example:
+def example_of(source: Source, mail: StoredMail, is_spam: bool) -> Example:
     arrival = Arrival(mail.envelope, mail.header_block)
     features, seconds = [], []
     for index, stage in enumerate(STAGES):

@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import beta
 
 from accfilter.cascade.search import Floats
 from accfilter.features import MAIL, STAGES
@@ -12,7 +11,8 @@ from accfilter.features.views import NO_CLIENT, VIEWS, WHOLE_CLIENT
 from accfilter.training.dataset import Dataset, Mask
 
 FEWEST_SENDERS = 30
-SAFETY_MARGIN = 2.5
+# In log-odds, by stage. The later scores sum more classifiers, so they also stray further.
+SAFETY_MARGINS = (3.0, 3.0, 4.0, 4.0)
 _SENDER_QUANTILE = 0.999
 
 _MOST_MISFILED = 0.01
@@ -72,15 +72,8 @@ def set_floors(data: Dataset, stranger_scores: Floats, ham: Mask) -> Floors:
             np.maximum.at(worst, sender, scores)
             ranked = np.sort(worst[np.isfinite(worst)])
             rank = int(np.ceil(_SENDER_QUANTILE * (len(ranked) - 1)))
-            by_view[view, stage] = max(ranked[rank], 0) + SAFETY_MARGIN
+            by_view[view, stage] = max(ranked[rank], 0) + SAFETY_MARGINS[stage]
             if view == WHOLE_CLIENT:
                 set_by[-1] = int(np.flatnonzero(ham)[np.argmax(scores == ranked[rank])])
-                at_risk |= worst >= max(ranked[rank - 1], 0) + SAFETY_MARGIN
+                at_risk |= worst >= max(ranked[rank - 1], 0) + SAFETY_MARGINS[stage]
     return Floors(by_view, counts, set_by, int(at_risk.sum()))
-
-
-def interval(count: int, total: int) -> tuple[float, float]:
-    """Return the exact 95% interval for a proportion (Clopper and Pearson)."""
-    low = float(beta.ppf(0.025, count, total - count + 1)) if count else 0.0
-    high = float(beta.ppf(0.975, count + 1, total - count)) if count < total else 1.0
-    return low, high

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import roc_auc_score
 
 from accfilter.cascade.search import Floats
 from accfilter.features import BODY, STAGE_NAMES
 from accfilter.features.views import WHOLE_CLIENT, view_of
 from accfilter.training.dataset import Dataset, Mask
 from accfilter.training.examples import Example
-from accfilter.training.floors import FEWEST_SENDERS, Floors, interval
+from accfilter.training.floors import FEWEST_SENDERS, Floors
+from accfilter.training.statistics import auc, interval
 
 _MOST_LISTED = 20
 
@@ -50,7 +50,7 @@ def training_report(
         "spam": _class_summary(data, spam),
         "skipped": dict(skipped),
         "stages": stages,
-        "auc": float(roc_auc_score(spam[~set_aside], scores[~set_aside, BODY])),
+        "auc": auc(spam[~set_aside], scores[~set_aside, BODY])["value"],
         "spam_caught": float(is_caught[spam].mean()),
         "ham_tagged": float(is_caught[ham].mean()),
         "ham_refused": int((refused_at[ham] >= 0).sum()),
@@ -99,4 +99,4 @@ def _class_summary(data: Dataset, members: Mask) -> dict[str, Any]:
 
 def _described(example: Example) -> dict[str, str]:
     sender = example.envelope.sender or example.author_domain
-    return {"source": example.source, "sender": sender, "subject": example.subject}
+    return {"source": example.source.name, "sender": sender, "subject": example.subject}

@@ -1,0 +1,95 @@
+"""`accfilter model`"""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from accfilter.cli import options, output, training_report
+
+
+@click.group("model")
+def command() -> None:
+    """Look at a model, or go back to the one before."""
+
+
+@command.command()
+@click.argument("path", metavar="[MODEL]", required=False)
+@options.model
+@options.config
+@click.option("--delta", type=options.AMOUNT, help="The table's row. [default: the model's]")
+@click.option("--step", type=click.FloatRange(0.001, 1), default=0.05, show_default=True)
+@options.as_json
+def show(
+    path: str | None,
+    model: str | None,
+    config: Path | None,
+    delta: float | None,
+    step: float,
+    as_json: bool,
+) -> None:
+    """Print the training report and the budget table."""
+    from accfilter.cascade import modelfile
+    from accfilter.features import STAGE_NAMES
+
+    loaded = modelfile.load(options.settings_from(config, model=path or model).model)
+    table = loaded.table
+    delta = table.row_for(delta)
+    budgets = [round(1 - number * step, 3) for number in range(int(1 / step + 1e-9) + 1)]
+    rows = {budget: table.policy(budget, delta) for budget in budgets if budget >= loaded.costs[0]}
+    if as_json:
+        facts = {
+            "id": loaded.identity,
+            "is_starter": loaded.is_starter,
+            "fault": loaded.fault,
+            "trusted": loaded.trusted.networks,
+            "costs": dict(zip(STAGE_NAMES, loaded.costs, strict=True)),
+            "tag_threshold": loaded.tag_threshold,
+            "report": loaded.report,
+            "table": [
+                {
+                    "budget": budget,
+                    **policy._asdict(),
+                    "accept_below": _finite(policy.accept_below),
+                    "suspect_from": _finite(policy.suspect_from),
+                }
+                for budget, policy in rows.items()
+            ],
+        }
+        click.echo(json.dumps(facts))
+        return
+    trained = output.local_time(loaded.report["trained_at"])
+    output.say(f"Model {loaded.identity}, trained {trained}" + "; a starter" * loaded.is_starter)
+    if loaded.fault:
+        output.say(f"Warning: {loaded.fault}")
+    output.say(f"Trusted relays: {', '.join(loaded.trusted.networks) or 'none'}")
+    training_report.show(loaded.report)
+    output.say()
+    costs = ", ".join(
+        f"{name} {cost:g}" for name, cost in zip(STAGE_NAMES, loaded.costs, strict=True)
+    )
+    output.say(f"Cost of reaching each stage: {costs}")
+    deltas = ", ".join(f"{row:g}" for row in table.deltas)
+    output.say(f"γ as 'ham below / spam from', for Δ = {delta:g} (the table has {deltas}):")
+    output.table(
+        ("budget", *STAGE_NAMES, "expected error", "expected cost"),
+        (
+            (
+                f"{budget:.3f}",
+                *map(_gamma, _finite(policy.accept_below), _finite(policy.suspect_from)),
+                f"{policy.error:.4f}",
+                f"{policy.mean_cost:.3f}",
+            )
+            for budget, policy in rows.items()
+        ),
+    )
+
+
+def _finite(thresholds: Sequence[float]) -> list[float | None]:
+    return [threshold if math.isfinite(threshold) else None for threshold in thresholds]
+
+
+def _gamma(*sides: float | None) -> str:
+    return " / ".join("-" if side is None else f"{side:.1f}" for side in sides)

@@ -1,0 +1,161 @@
+"""Testing a model on labelled mail, through the same engine that judges live mail."""
+
+import functools
+import random
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from accfilter.cascade.model import Model
+from accfilter.cascade.search import Floats, exits
+from accfilter.config.settings import Settings
+from accfilter.engine.judge import Judge
+from accfilter.engine.stored import judge_for_stored_mail, played
+from accfilter.errors import TrainingError
+from accfilter.features import BODY, MAIL, STAGE_NAMES, STAGES, senders
+from accfilter.mail.sources import Source
+from accfilter.mail.stored import recover
+from accfilter.parallel import ordered_map
+from accfilter.training import statistics
+from accfilter.training.corpus import Progress, no_progress
+from accfilter.training.dataset import Mask
+from accfilter.training.examples import Example
+from accfilter.verdict import Action
+
+Split = Literal["time", "sender", "random"]
+HAM_LOSSES = (0.0001, 0.001, 0.01)
+
+
+def split(
+    examples: Sequence[Example], how: Split, train_share: float
+) -> tuple[list[Example], list[Example]]:
+    """Return what to train on and what to test on. Each class is cut apart, as their dates differ."""
+    train: list[Example] = []
+    test: list[Example] = []
+    for is_spam in (False, True):
+        own = [example for example in examples if example.is_spam == is_spam]
+        if how == "sender":
+            for example in own:
+                draw = zlib.crc32(example.domain.encode("utf-8", "replace")) / 2**32
+                (train if draw < train_share else test).append(example)
+            continue
+        if how == "time":
+            own.sort(key=lambda example: example.arrived or 0.0)
+        else:
+            random.Random(0).shuffle(own)
+        cut = round(len(own) * train_share)
+        train += own[:cut]
+        test += own[cut:]
+    return train, test
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Arrays with an entry for each message tested."""
+
+    is_spam: Mask
+    sender: NDArray[Any]
+    is_new_sender: Mask
+    action: NDArray[Any]
+    stage: NDArray[np.intp]
+    cost: Floats
+    stage_scores: Floats
+    score: Floats
+    """With every stage read."""
+
+    def only(self, members: Mask) -> Self:
+        return type(self)(*(getattr(self, field.name)[members] for field in fields(self)))
+
+
+def trial(
+    model: Model,
+    examples: Sequence[Example],
+    trained_on: Iterable[Example] | None = None,
+    progress: Progress = no_progress,
+) -> Trial:
+    """Judge the examples. Without `trained_on`, the model's memory says which senders are new."""
+    spam = sum(example.is_spam for example in examples)
+    if not 0 < spam < len(examples):
+        raise TrainingError(
+            f"a test needs both classes, and has {len(examples) - spam} ham and {spam} spam"
+        )
+    judges = [judge_for_stored_mail(model, Settings(all_stages=every)) for every in (False, True)]
+    results = []
+    for result in ordered_map(functools.partial(_judged, *judges), (e.source for e in examples)):
+        results.append(result)
+        progress("Testing", len(results), len(examples))
+    if trained_on is None:
+        is_new = [senders.fingerprint(e.envelope) not in model.ham_senders for e in examples]
+    else:
+        known = {example.sender for example in trained_on if not example.is_spam}
+        is_new = [example.sender not in known for example in examples]
+    return Trial(
+        np.array([example.is_spam for example in examples]),
+        np.array([example.sender for example in examples], object),
+        np.array(is_new),
+        *map(np.array, zip(*results, strict=True)),
+    )
+
+
+def _judged(
+    as_set: Judge, in_full: Judge, source: Source
+) -> tuple[str, int, float, list[float], float]:
+    mail = recover(source.read(), as_set.trusted)
+    transaction = played(as_set, mail)
+    verdict, stage = transaction.finish(), max(transaction.reading.stage, 0)
+    if stage < BODY:
+        transaction = played(in_full, mail)
+    score, margins = transaction.finish().score or 0.0, transaction.reading.margins
+    margins = margins + [0.0] * (len(STAGES) - len(margins))  # If scoring failed.
+    scores = [in_full.model.score(margins[: index + 1]) for index in range(len(STAGES))]
+    return verdict.action.value, stage, verdict.cost, scores, score
+
+
+def summary(tested: Trial) -> dict[str, Any]:
+    """Sum a trial up. Each rate comes with its count and its 95% interval."""
+    rate, spam, ham = statistics.rate, tested.is_spam, ~tested.is_spam
+    refused, tagged = tested.action == Action.REJECT, tested.action == Action.TAG
+    new_ham = ham & tested.is_new_sender
+    return {
+        "ham": int(ham.sum()),
+        "spam": int(spam.sum()),
+        "auc": statistics.auc(spam, tested.score),
+        "spam_caught_at_ham_loss": {
+            str(loss): rate(statistics.caught_at(loss, spam, tested.score)) for loss in HAM_LOSSES
+        },
+        "spam_refused": rate(refused[spam]),
+        "spam_refused_before_data": rate((refused & (tested.stage <= MAIL))[spam]),
+        "spam_tagged": rate(tagged[spam]),
+        "ham_refused": rate(refused[ham]),
+        "ham_senders_refused": len(set(tested.sender[ham & refused])),
+        "ham_tagged": rate(tagged[ham]),
+        "new_senders": {
+            "senders": len(set(tested.sender[new_ham])),
+            "senders_refused": len(set(tested.sender[new_ham & refused])),
+            "ham_refused": rate(refused[new_ham]),
+            "ham_tagged": rate(tagged[new_ham]),
+        },
+        "exits": {
+            name: {
+                "ham": rate(tested.stage[ham] == index),
+                "spam": rate(tested.stage[spam] == index),
+            }
+            for index, name in enumerate(STAGE_NAMES)
+        },
+        "mean_cost": float(tested.cost.mean()),
+    }
+
+
+def by_budget(model: Model, tested: Trial, steps: int = 50) -> list[dict[str, float]]:
+    """Return the error and the mean cost that the table's policies have on the trial's mail."""
+    points = []
+    for budget in np.linspace(model.costs[0], 1, steps).tolist():
+        policy = model.table.policy(budget)
+        stage, is_high = exits(tested.stage_scores, np.array(policy[:2]).T)
+        cost, error = np.array(model.costs)[stage].mean(), (is_high != tested.is_spam).mean()
+        points.append({"budget": budget, "cost": float(cost), "error": float(error)})
+    return points

@@ -1,0 +1,1 @@
+"""Each module with a `main` is one benchmark: `python -m benchmarks.NAME --help`."""
