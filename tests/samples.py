@@ -32,7 +32,7 @@ BOT = made(mail.bot, "spam")
 """Refused at CONNECT."""
 BULK = made(mail.bulk_sender, "spam")
 """Refused at MAIL FROM."""
-STOLEN = re.sub(rb"Subject: .*", b"Subject: Lunch on Thursday?", made(mail.honest_sender, "spam"))
+STOLEN = made(mail.honest_sender, "spam")
 """Refused for its body."""
 HAM_FROM_BOT_NETWORK = made(mail.bot, "personal")
 PLAIN = stored(HAM).wire_form()

@@ -32,7 +32,8 @@ _FILTER_WORD = (
     r"(?:(?:possible|probable|probably|suspected|likely)[ _-])?(?:spam|junk|bulk|phish\w*)"
 )
 _FILTER_TAG = re.compile(
-    rf"(?:[\[{{(<]|\*++|\+++) ?(?:{_FILTER_WORD}|external|ext)(?![a-z])[^\]}})>*+a-z]{{0,20}}"
+    rf"(?:[\[{{(<]|\*++|\+++) ?(?:{_FILTER_WORD}|external|ext)(?![a-z])"
+    r"(?: ?\([\d./ -]{1,15}\))?[^\]})>*+a-z]{0,20}"
     rf"(?:[\]}})>]|\*+|\++):? ?|^{_FILTER_WORD}: ?",
     re.IGNORECASE,
 )

@@ -4,10 +4,11 @@ import mmap
 import re
 from collections.abc import Iterator
 
-# Not every writer quotes "From " in a body, so a separator must also have a time in it (or
+# Not every writer quotes "From " in a body, so a separator must also have a year and a time (or
 # Thunderbird's bare dash) and be followed by a header field.
 _SEPARATOR = re.compile(
-    rb"From (?:[^\r\n]{0,300}?\d\d?:\d\d[^\r\n]{0,60}|-? *)(?:\r\n|\r|\n)(?=>?From |[!-9;-~]+:)"
+    rb"From (?:(?=[^\r\n]{0,360}?\d{4})[^\r\n]{0,300}?\d\d?:\d\d[^\r\n]{0,60}|-? *)"
+    rb"(?:\r\n|\r|\n)(?=>?From |[!-9;-~]+:)"
 )
 _FIRST_LINE = re.compile(rb"(?:\xef\xbb\xbf)?\s*+(?=From (?!\s*:))")
 _HEADER_END = re.compile(rb"\n\r?\n|\r\r")

@@ -14,7 +14,7 @@ from accfilter.mail.sources import Source
 from accfilter.mail.stored import StoredMail, subject_of
 
 _FROM = FieldPicker(["from"])
-_RECEIVER = re.compile(rb"\nReceived:(?:[^\n]|\n[ \t]){0,300}?\sby\s+([\w-]+\.[\w.-]+)")
+_RECEIVER = re.compile(rb"\nReceived:(?:[^\n]|\n[ \t]){0,300}?(?<=\s)by\s+([\w-]+\.[\w.-]+)")
 
 
 @dataclass(slots=True)

@@ -23,7 +23,7 @@ def plots(tested: Trial, figures: Mapping[str, Any]) -> dict[str, str]:
     roc.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
 
     points = figures["by_budget"]
-    cost.plot([point["cost"] for point in points], [point["error"] for point in points], ".-")
+    cost.plot([point["cost"] for point in points], [point["error"] for point in points], "o")
     cost.set(xlabel="mean cost, as the budget varies", ylabel="error", xlim=(0, 1), ylim=(0, None))
 
     places = np.arange(len(figures["exits"]))

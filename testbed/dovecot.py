@@ -1,0 +1,66 @@
+"""A private Dovecot whose mail belongs to a user of its own. Starting it takes root."""
+
+import contextlib
+import imaplib
+import os
+
+from testbed.processes import free_port, open_folder, server
+
+USER, PASSWORD = "ann", "pässword 1"
+MAIL_UID = MAIL_GID = 61_234
+
+_CONFIG = """
+base_dir = {folder}/run
+state_dir = {folder}/state
+log_path = {folder}/log
+protocols = imap
+listen = 127.0.0.1
+ssl = no
+auth_failure_delay = 0
+mail_location = {layout}:~/mail
+passdb {{
+  driver = passwd-file
+  args = {folder}/users
+}}
+userdb {{
+  driver = static
+  args = uid={uid} gid={gid} home={folder}/home
+}}
+service imap-login {{
+  inet_listener imap {{
+    port = {port}
+  }}
+}}
+service anvil {{
+  unix_listener anvil-auth-penalty {{
+    mode = 0
+  }}
+}}
+"""
+
+
+class Dovecot(contextlib.ExitStack):
+    def __init__(self, layout="mdbox"):
+        super().__init__()
+        self.folder = self.enter_context(open_folder())
+        self.port = free_port()
+        self.url = f"imap://{USER}@127.0.0.1:{self.port}"
+        self.config = _CONFIG.format(
+            folder=self.folder, layout=layout, port=self.port, uid=MAIL_UID, gid=MAIL_GID
+        )
+
+    def start(self):
+        (self.folder / "home").mkdir(0o700)
+        os.chown(self.folder / "home", MAIL_UID, MAIL_GID)
+        (self.folder / "users").write_text(f"{USER}:{{PLAIN}}{PASSWORD}\n", "utf-8")
+        (self.folder / "dovecot.conf").write_text(self.config)
+        self.enter_context(server(["dovecot", "-F", "-c", self.folder / "dovecot.conf"], self.port))
+        return self
+
+    def client(self):
+        client = self.enter_context(imaplib.IMAP4("127.0.0.1", self.port, timeout=60))
+        client.authenticate("PLAIN", lambda _: f"\0{USER}\0{PASSWORD}".encode())
+        return client
+
+    def log(self):
+        return (self.folder / "log").read_text()

@@ -1,0 +1,139 @@
+"""Decoding mail as it really comes."""
+
+import base64
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from accfilter.features import BODY, HEADERS, Arrival, extract
+from accfilter.mail.headers import decode_words
+from accfilter.mail.markup import visible_text
+from accfilter.mail.mime import BodyScanner, scan_body
+from accfilter.mail.stored import subject_of
+from tests.samples import stored
+
+
+def text_of(message):
+    mail = stored(message)
+    parts = scan_body(mail.header_block, mail.body).text_parts
+    return " ".join(" ".join(text for part in parts for text in part.texts()).split())
+
+
+def features_of(message, stage):
+    mail = stored(message)
+    arrival = Arrival(mail.envelope, mail.header_block)
+    arrival.feed(mail.body)
+    return extract(stage, arrival)
+
+
+@pytest.mark.parametrize(
+    ("label", "content", "expected"),
+    [
+        ("koi8-r", "привет".encode("koi8-r"), "привет"),
+        ("iso-8859-1", "“price” €".encode("cp1252"), "“price” €"),
+        ("us-ascii", "größe".encode(), "größe"),
+        ("utf-8", "größe".encode("latin-1"), "größe"),
+        ("x-no-such", "größe".encode(), "größe"),
+        ("gb2312", "免费發票".encode("gbk"), "免费發票"),
+        ("iso-2022-jp", "こんにちは".encode("iso-2022-jp"), "こんにちは"),
+        ("utf-16", "größe".encode("utf-16"), "größe"),
+        ("zlib", b"plain", "plain"),
+    ],
+)
+def test_charsets_right_wrong_and_unknown(label, content, expected):
+    header = f"Content-Type: text/plain; charset={label}\nContent-Transfer-Encoding: base64\n\n"
+    assert text_of(header.encode() + base64.encodebytes(content)) == expected
+
+
+@pytest.mark.parametrize(
+    "encoded", [b"aGVsbG8gdGhlcmU", b"aGVs*bG8g\ndGhl!cmU=", b"aGVsbG8=IHRoZXJl"]
+)
+def test_broken_base64(encoded):
+    assert text_of(b"Content-Transfer-Encoding: base64\n\n" + encoded) == "hello there"
+
+
+def test_encoded_words():
+    assert (
+        decode_words(b"=?utf-8?B?0L/RgNA=?= =?utf-8?B?uA==?= =?latin1?q?_caf=E9?= ok")
+        == "при café ok"
+    )
+
+
+def test_only_visible_html_is_read():
+    page = "<style>p{}</style><!-- x --><p>fr<b></b>ee&nbsp;caf&eacute;</p><script>y</script>now"
+    assert visible_text(page).split() == ["free", "café", "now"]
+
+
+def test_disguises_are_seen_through_and_noted():
+    features = features_of("From: a@b.example\n\nfr\u200bee mоney 𝐧𝐨𝐰".encode(), BODY)
+    assert features.text.split() == ["free", "money", "now"]
+    assert sum("text " in token[:5] for token in features.tokens) == 3
+
+
+def test_links_attachments_and_display_names():
+    message = (
+        b'From: "bank.example.com" <a@evil.test>\nContent-Type: multipart/mixed; boundary=b\n\n'
+        b'--b\nContent-Type: text/html\n\n<a href="https://bank.example@x.y.example.co.uk/">go</a>\n'
+        b"--b\nContent-Type: application/zip; name*=utf-8''%C3%BC.ZIP\n\n--b--\n"
+    )
+    assert {"link to example.co.uk", "attachment .zip"} <= set(features_of(message, BODY).tokens)
+    assert "domain in display name and From unrelated" in features_of(message, HEADERS).tokens
+
+
+_MULTIPART = b"Content-Type: multipart/mixed; boundary=b\n\n"
+
+
+@pytest.mark.parametrize(
+    "padded",
+    [
+        b"\n" + b" \n" * 300_000 + b"the offer",
+        b"\n" + b"harmless words " * 40_000 + b"the offer",
+        b"Content-Type: text/html\n\n<!--" + b"x" * 300_000 + b"-->the offer",
+        b"Content-Type: text/html\n\n" + b"<div>" * 20_000 + b"the offer",
+        _MULTIPART + b"--b\n\nfiller\n" * 10_000 + b"--b\n\nthe offer\n--b--\n",
+        _MULTIPART + b"--b\nContent-Type: image/png\n\n" + b"A" * 500_000 + b"\n--b\n\nthe offer",
+        b"".join(
+            b"Content-Type: multipart/mixed; boundary=%d\n\n--%d\n" % (n, n) for n in range(1000)
+        )
+        + b"\nthe offer",
+        b"X-Padding: x\n" * 40_000 + b"\nthe offer",
+    ],
+    ids=["blanks", "words", "comment", "tags", "parts", "attachment", "nesting", "fields"],
+)
+def test_padding_at_the_start_does_not_hide_the_text(padded):
+    assert "the offer" in features_of(b"From: a@b.example\n" + padded, BODY).text
+
+
+_PIECES = [b"--b", b"--b--", b"\n", b"\r\n", b"\r", b"text", b">From x", b"Content-Type: text/html"]
+
+
+@given(st.lists(st.sampled_from(_PIECES), max_size=40).map(b"".join), st.integers(1, 7))
+def test_a_body_reads_the_same_however_it_is_cut(body, size):
+    block = b"\n" + _MULTIPART.strip()
+    scanner = BodyScanner(block)
+    for start in range(0, len(body), size):
+        scanner.feed(body[start : start + size])
+    assert scanner.finish() == scan_body(block, body)
+
+
+def expected_texts(parsed):
+    for part in parsed["parts"]:
+        body = part["body"] if isinstance(part["body"], dict) else {}
+        if not part["is_encoding_problem"] and (text := body.get("Text") or body.get("Html")):
+            yield " ".join(text.split())
+
+
+def test_decoded_text_agrees_with_the_samples(corpus):
+    samples = sorted((corpus("formats") / "stalwart").glob("*/*.eml"))
+    assert len(samples) == 30
+    for path in samples:
+        parsed = json.loads(path.with_suffix(".json").read_text())
+        found = text_of(path.read_bytes())
+        for text in expected_texts(parsed):
+            assert text in found, path
+        for field in parsed["parts"][0]["headers"]:
+            if field["name"] == "subject" and isinstance(field["value"], dict):
+                subject = subject_of(stored(path.read_bytes()).header_block)
+                assert subject.split() == field["value"]["Text"].split(), path

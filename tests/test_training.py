@@ -1,0 +1,191 @@
+"""Training on mailboxes as people really have them."""
+
+import dataclasses
+import json
+import random
+import re
+
+import numpy as np
+import pytest
+
+import accfilter
+from accfilter.demo import mail
+from accfilter.engine.explanation import contributions
+from accfilter.features import STAGES, Arrival, extract
+from accfilter.features.hashing import hashed
+from accfilter.mail.sources import Source
+from accfilter.training import evaluation, statistics
+from accfilter.training.corpus import Corpus, Mailboxes, gather
+from accfilter.training.examples import example_of
+from accfilter.training.fit import Recipe, fit
+from accfilter.training.levelling import level
+from testbed.daemon import json_lines, run
+from tests.dialogue import deliver, judge_with
+from tests.samples import BOT, HAM, STOLEN, stored
+
+
+def examples(count=150, change=lambda kind, message: message):
+    return [
+        example_of(Source(str(number), ""), stored(change(kind, message)), kind == "spam")
+        for number, (kind, message) in enumerate(mail.mailbox(count))
+    ]
+
+
+@pytest.fixture(scope="module")
+def real(corpus):
+    folder = corpus("spamassassin")
+    return gather(Mailboxes([str(folder / "ham")], [str(folder / "spam")])).examples
+
+
+def test_the_api_scores_like_the_command(model_path):
+    verdict = accfilter.Filter(model_path).score(BOT)
+    [line] = json_lines("score", "--model", model_path, input=BOT)
+    assert (verdict.action, verdict.reason) == (
+        accfilter.Action.REJECT,
+        accfilter.Reason.REFUSAL_FLOOR,
+    )
+    promised = (
+        "action",
+        "stage",
+        "score",
+        "cost",
+        "category",
+        "reason",
+        "client_ip",
+        "helo",
+        "sender",
+        "subject",
+    )
+    assert [line[name] for name in promised] == [getattr(verdict, name) for name in promised]
+
+
+@pytest.mark.parametrize(
+    ("given", "missing"),
+    [((), "ham or spam"), (("ham",), "enough spam"), (("spam",), "enough ham")],
+)
+def test_it_says_what_is_missing(given, missing, site, tmp_path):
+    flags = [word for label in given for word in (f"--{label}", site / label)]
+    done = run("train", *flags, "-o", tmp_path / "m", check=False)
+    assert done.returncode == 1
+    assert missing in done.stderr
+    assert not (tmp_path / "m").exists()
+
+
+def test_few_senders_means_tagging_only():
+    few = [e for e in examples() if e.is_spam or int(e.envelope.client_ip.split(".")[2]) < 25]
+    model = fit(Corpus(few), Recipe())
+    assert deliver(judge_with(model), BOT)[1].action == "tag"
+    assert "cannot yet vouch for refusing" in " ".join(model.report["warnings"])
+
+
+def test_150_of_each_gives_a_useful_model(real):
+    train, test = evaluation.split(real, "random", 0.5)
+    model = fit(Corpus(train[:150] + train[-150:]), Recipe())
+    figures = evaluation.summary(evaluation.trial(model, test[::4], train))
+    assert figures["auc"]["value"] > 0.98
+    assert figures["ham_refused"]["count"] == 0
+    assert "With 150 ham it cannot yet vouch" in " ".join(model.report["warnings"])
+
+
+def test_strangers_are_spared_even_with_misfiled_spam(real):
+    train, test = evaluation.split(real, "sender", 0.7)
+    spam = [index for index, example in enumerate(train) if example.is_spam]
+    for index in random.Random(0).sample(spam, round(0.005 * (len(train) - len(spam)))):
+        train[index] = dataclasses.replace(train[index], is_spam=False)
+    figures = evaluation.summary(evaluation.trial(fit(Corpus(train), Recipe()), test, train))
+    assert figures["spam_refused"]["value"] > 0.2
+    assert figures["ham_refused"]["value"] <= 0.001
+
+
+def test_spam_from_a_known_ham_sender_is_caught(model):
+    assert stored(STOLEN).envelope.client_ip.startswith("198.18.")
+    verdicts = [deliver(judge_with(model, all_stages=every), STOLEN)[1] for every in (False, True)]
+    assert verdicts[0].action == verdicts[1].action == "reject"
+
+
+def only_for(label, change):
+    return lambda kind, message: (
+        change(message) if (kind == "spam") == (label == "spam") else message
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        (lambda _, m: b"Received: from r (r [192.0.2.25]) by mx.example.net\n" + m, "--trusted 192.0.2.0/24"),
+        (only_for("ham", lambda m: m[m.index(b"From: ") :]), "0% of the ham, so it is not used"),
+        (only_for("spam", lambda m: m.replace(b"Subject: ", b"Subject: [UCE] ")), "starting [UCE]"),
+        (only_for("spam", lambda m: m.replace(b"by mx.example.net", b"by mx.trap.test")), "trap.test"),
+        (only_for("ham", lambda m: m.replace(b" 2026 ", b" 2016 ")), "days apart"),
+    ],
+    ids=["relay", "no envelopes", "subject tag", "other receiver", "other years"],
+)  # fmt: skip
+def test_it_warns_of_what_else_separates_the_classes(change, warning):
+    assert warning in " ".join(level(examples(change=change))[1])
+    assert level(examples())[1] == []
+
+
+def test_ten_years_of_inbox_are_matched_to_a_month_of_junk():
+    year, dice = 365 * 86_400, random.Random(0)
+    pool = examples(50) * 60
+    dated = [
+        dataclasses.replace(
+            e, arrived=50 * year - dice.uniform(0, 0.08 if e.is_spam else 10) * year
+        )
+        for e in pool
+    ]
+    used = [e.arrived for e in level(dated)[0] if e.weight and not e.is_spam]
+    assert len(used) == 1000
+    assert min(used) > 46 * year
+
+
+def test_a_large_store_is_sampled_in_favour_of_new_mail(site):
+    every, sample = (
+        gather(Mailboxes([str(site / "ham")], [str(site / "spam")], max_messages=most))
+        for most in (800, 200)
+    )
+    assert sample.skipped == {"beyond the sample": 600}
+    assert sum(example.is_spam for example in sample.examples) == 100
+    newest = max(every.examples, key=lambda example: example.arrived)
+    assert newest.source in [example.source for example in sample.examples]
+
+
+def test_evaluate_tests_on_the_newest_mail(site, tmp_path):
+    train, test = evaluation.split(examples(), "time", 0.7)
+    assert max(e.arrived for e in train if e.is_spam) <= min(e.arrived for e in test if e.is_spam)
+    flags = ("--ham", site / "ham", "--spam", site / "spam")
+    figures = json.loads(run("evaluate", *flags, "--json", "--html", tmp_path / "r.html").stdout)
+    assert (figures["ham"], figures["spam"], figures["ham_refused"]["count"]) == (120, 120, 0)
+    assert figures["ham_refused"]["high"] == pytest.approx(1 - 0.025 ** (1 / 120))
+    assert sum(stage["spam"]["count"] for stage in figures["exits"].values()) == 120
+    page = (tmp_path / "r.html").read_text()
+    assert page.count('src="data:image/svg+xml') == 3
+    assert not re.search(r'(src|href)="(?!data:)', page)
+    assert "new senders refused" in run("evaluate", *flags, "--model", site / "site.model").stdout
+
+
+def test_statistics_on_a_worked_example():
+    is_spam = np.array([0, 0, 0, 0, 1, 1, 1, 1], bool)
+    scores = np.array([1.0, 2, 3, 6, 3, 5, 7, 8])
+    assert statistics.auc(is_spam, scores)["value"] == 13.5 / 16
+    assert statistics.caught_at(0, is_spam, scores).tolist() == [False, False, True, True]
+    assert statistics.caught_at(0.25, is_spam, scores).tolist() == [False, True, True, True]
+
+
+def test_explain_accounts_for_the_whole_margin(model, model_path):
+    message = stored(STOLEN + "größer 免费".encode())
+    arrival = Arrival(message.envelope, message.header_block)
+    arrival.feed(message.body)
+    for index, classifier in enumerate(model.classifiers):
+        features = extract(index, arrival)
+        margin = classifier.margin(hashed(features, STAGES[index].bits))
+        assert sum(contributions(classifier, features).values()) + classifier.bias == pytest.approx(
+            margin, abs=1e-4
+        )
+    shown = run("explain", "--model", model_path, "-", input=BOT).stdout
+    assert "reject at stage connect" in shown
+    assert "client name word pool" in shown or "client in 198.19/16" in shown
+    assert shown.count("not reached") == 3
+    assert re.search(
+        r'-\d\.\d\d  the word "\w+', run("explain", "--model", model_path, "-", input=HAM).stdout
+    )
