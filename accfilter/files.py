@@ -9,15 +9,15 @@ from pathlib import Path
 from accfilter.errors import AccfilterError
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o644) -> None:
-    """Write `path` by rename. A file already there passes on its owner and mode."""
+def write_atomically(path: Path, data: bytes, mode: int = 0o644, like: Path | None = None) -> None:
+    """Write `path` by rename. It takes the owner and mode of `like`, or of a file already there."""
     try:
         descriptor, scratch = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
         try:
             with open(descriptor, "wb") as file:
                 file.write(data)
                 with contextlib.suppress(FileNotFoundError, PermissionError):
-                    old = path.stat()
+                    old = (like or path).stat()
                     mode = stat.S_IMODE(old.st_mode)
                     os.fchown(descriptor, old.st_uid, old.st_gid)
                 os.fchmod(descriptor, mode)
@@ -39,6 +39,15 @@ def require_writable(path: Path) -> None:
         raise AccfilterError(f"cannot write {path}: the folder {path.parent} does not exist")
     if not os.access(path.parent, os.W_OK):
         raise AccfilterError(f"cannot write {path}: no permission to write in {path.parent}")
+
+
+def make_private_folder(path: Path) -> None:
+    if not path.is_dir():
+        try:
+            path.mkdir(0o700, parents=True)
+            hand_to_owner_of_folder(path)
+        except OSError as error:
+            raise AccfilterError(f"cannot make the folder {path}: {error.strerror}") from None
 
 
 def hand_to_owner_of_folder(path: Path) -> None:

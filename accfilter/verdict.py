@@ -15,6 +15,7 @@ class Reason(enum.StrEnum):
     HAM = "ham"
     SPAM = "spam"
     REFUSAL_FLOOR = "refusal_floor"
+    DNS_EVIDENCE = "dns_evidence"
     EARLY_HAM = "early_ham"
     EARLY_SPAM = "early_spam"
     NO_OBJECTION = "no_objection"
@@ -38,6 +39,8 @@ class Reason(enum.StrEnum):
 OUR_OWN_MAIL = frozenset({Reason.LOGGED_IN, Reason.LOCAL, Reason.OWN_NETWORK})
 UNSCORED = frozenset({Reason.UNSCORED_ERROR, Reason.UNSCORED_OVERLOAD})
 NO_STAGE = "none"
+VERDICT_FIELD = "X-Accfilter"
+CATEGORY_FIELD = "X-Accfilter-Category"
 
 
 class Verdict(NamedTuple):
@@ -69,6 +72,10 @@ class Verdict(NamedTuple):
     queue_id: str | None = None
     next_hop: str | None = None
     """The next hop's answer to the message, where the proxy relayed it."""
+    evidence: dict[str, str] | None = None
+    """The result of each look-up that was made."""
+    is_audited: bool = False
+    """An early stage would have refused it, and it was read on as a check."""
 
     @property
     def is_refusal(self) -> bool:

@@ -89,7 +89,11 @@ class SmtpTalk(Talk):
         if handover == "proxy":
             first = syntax.proxy_header((address, 4321), ("127.0.0.1", 25))
         elif handover == "xforward":
-            facts = {"NAME": envelope.client_name or "", "ADDR": address, "HELO": envelope.helo or ""}
+            facts = {
+                "NAME": envelope.client_name or "",
+                "ADDR": address,
+                "HELO": envelope.helo or "",
+            }
             commands += syntax.attribute_commands("XFORWARD", facts)
         commands += [f"MAIL FROM:{sender_path(envelope)}", f"RCPT TO:<{RECIPIENT}>", "DATA"]
         turns = [f"{command}\r\n".encode() for command in commands]
@@ -161,7 +165,9 @@ class _Driver:
             source = self._sources and (self._sources[which], 0)
             try:
                 await asyncio.get_running_loop().create_connection(
-                    lambda: self._talk(self._scripts[which], done), *self._address, local_addr=source
+                    lambda: self._talk(self._scripts[which], done),
+                    *self._address,
+                    local_addr=source,
                 )
             except OSError:
                 done(_FAILED)

@@ -42,14 +42,25 @@ def main():
     held_out = common.trec_examples(given, common.TREC_TRAINING, common.TREC_CHOSEN_ON)
     other = sorted(common.spamassassin_examples(given.corpora), key=lambda e: e.arrived or 0)
     rows = [
-        (table, traffic, *(f"{np.mean(over > 1e-9):.1%}, {max(over.max(), 0):.3f}" for over in excesses(model, examples)))
+        (
+            table,
+            traffic,
+            *(
+                f"{np.mean(over > 1e-9):.1%}, {max(over.max(), 0):.3f}"
+                for over in excesses(model, examples)
+            ),
+        )
         for table, model, traffic, examples in (
             ("TREC", trec, "TREC's next 10,000", held_out),
             ("TREC", trec, "SpamAssassin corpus", other),
             ("SpamAssassin corpus", starter, "TREC's next 10,000", held_out),
         )
     ]
-    common.table("Budgets exceeded, and the largest excess", ("Table from", "Traffic", "Δ = 0.25", "Δ online"), rows)
+    common.table(
+        "Budgets exceeded, and the largest excess",
+        ("Table from", "Traffic", "Δ = 0.25", "Δ online"),
+        rows,
+    )
 
 
 if __name__ == "__main__":

@@ -46,7 +46,13 @@ def prepared(index):
         block = split_message(bare_message(data))[0]
         hops, subject = RECEIVED.findall(block), _SUBJECT.first(block).get(b"subject")
         address = _public_address(hops[-1][1]) if hops else None
-        if address and subject and subject.isascii() and b"=?" not in subject and data[:5] == b"From ":
+        if (
+            address
+            and subject
+            and subject.isascii()
+            and b"=?" not in subject
+            and data[:5] == b"From "
+        ):
             sender = data.split(None, 2)[1].decode("latin-1").lower()
             prefixes = [".".join(address.split(".")[:size]) for size in range(1, 5)]
             words = re.findall(r"\w+", subject.decode().lower())
@@ -58,11 +64,16 @@ def fold_results(stages, is_spam, train, test):
     classifier = LogisticRegression(C=10, solver="liblinear", dual=True, max_iter=1000)
     inner = KFold(5, shuffle=True, random_state=0)
     held_out = [
-        cross_val_predict(classifier, rows[train], is_spam[train], cv=inner, method="decision_function")
+        cross_val_predict(
+            classifier, rows[train], is_spam[train], cv=inner, method="decision_function"
+        )
         for rows in stages
     ]
     margins = np.column_stack(
-        [classifier.fit(rows[train], is_spam[train]).decision_function(rows[test]) for rows in stages]
+        [
+            classifier.fit(rows[train], is_spam[train]).decision_function(rows[test])
+            for rows in stages
+        ]
     )
     labels = np.repeat(is_spam[train, None], len(stages), axis=1)
     outcomes = Outcomes(np.column_stack(held_out), labels * 1.0, ~labels * 1.0, np.ones(len(train)))
@@ -92,7 +103,9 @@ def main():
     given = common.parse(parser)
     labels, *groups = zip(*prepared(given.index), strict=True)
     is_spam = np.array(labels)
-    matrices = [CountVectorizer(analyzer=list, binary=True).fit_transform(group) for group in groups]
+    matrices = [
+        CountVectorizer(analyzer=list, binary=True).fit_transform(group) for group in groups
+    ]
     stages = [hstack(matrices[: count + 1], "csr", float) for count in range(len(matrices))]
     splits = KFold(10, shuffle=True, random_state=0).split(is_spam)
     folds = [fold_results(stages, is_spam, *split) for split in splits]
@@ -111,11 +124,20 @@ def main():
             for other in (FIXED, previous)
         )
         ours = f"{errors[policy].mean():.4f}, {over.size / excess.size:.1%}"
-        rows.append((name(policy), published, ours, f"{over.mean() if over.size else 0:.4f}", *tests))
+        rows.append(
+            (name(policy), published, ours, f"{over.mean() if over.size else 0:.4f}", *tests)
+        )
         previous = policy
     common.table(
         f"{len(is_spam):,} messages ({is_spam.sum():,} spam), ten folds, {len(BUDGETS)} budgets",
-        ("Policy", "paper: error, budgets exceeded", "ours", "mean excess", "p against fixed", "p against the row above"),
+        (
+            "Policy",
+            "paper: error, budgets exceeded",
+            "ours",
+            "mean excess",
+            "p against fixed",
+            "p against the row above",
+        ),
         rows,
     )
     if given.plot:

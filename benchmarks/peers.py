@@ -142,7 +142,10 @@ class SpamAssassin(Peer):
         with socket.create_connection(("127.0.0.1", self.port)) as connection:
             connection.sendall(self.request(example.source.read()))
             with connection.makefile("rb") as reply:
-                return float(reply.read().partition(b";")[2].split()[0])
+                answer = reply.read()
+        if b";" not in answer:
+            raise RuntimeError(f"spamd answered {answer!r} about {example.source.name}")
+        return float(answer.partition(b";")[2].split()[0])
 
     def scores(self, examples):
         with ThreadPoolExecutor(2) as pool:

@@ -1,10 +1,14 @@
+import base64
 import contextlib
 import itertools
 import os
 from pathlib import Path
 
+import dkim
 import hypothesis
 import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
 
 import accfilter
 from accfilter.cascade import modelfile
@@ -12,6 +16,7 @@ from accfilter.demo import mail
 from testbed.daemon import Daemon
 from testbed.postfix import Postfix
 from testbed.processes import program
+from testbed.redis import Redis
 from testbed.sink import Sink
 
 hypothesis.settings.register_profile(
@@ -76,6 +81,25 @@ def model(model_path):
     return modelfile.load(model_path)
 
 
+@pytest.fixture(scope="session")
+def signing_key():
+    key = rsa.generate_private_key(65537, 2048)
+    private = key.private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.TraditionalOpenSSL,
+        serialization.NoEncryption(),
+    )
+    public = key.public_key().public_bytes(
+        serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+    )
+    record = b"v=DKIM1; p=" + base64.b64encode(public)
+    return (
+        private,
+        record.decode(),
+        lambda message: dkim.verify(message, dnsfunc=lambda *_, **__: record),
+    )
+
+
 @pytest.fixture
 def stack():
     with contextlib.ExitStack() as resources:
@@ -101,6 +125,12 @@ def serve(stack, tmp_path, model_path):
     for daemon in started:
         daemon.stop()
         assert "Traceback" not in daemon.log()
+
+
+@pytest.fixture
+def redis(stack, tmp_path, need):
+    need("redis-server")
+    return stack.enter_context(Redis(tmp_path)).start()
 
 
 @pytest.fixture

@@ -2,9 +2,10 @@
 
 from accfilter.config.loading import validated
 from accfilter.daemon.messages import Recorder
+from accfilter.engine.client import Client
 from accfilter.engine.judge import Allowance, Judge, Surroundings
 from accfilter.engine.marks import Marks
-from accfilter.engine.transaction import Client, Transaction
+from accfilter.engine.transaction import Transaction
 from tests.samples import stored
 
 
@@ -26,7 +27,7 @@ def deliver(judge, message, recipients=("inbox@example.net",), logged_in=False, 
     for recipient in recipients:
         if not (refusal := transaction.recipient(recipient)):
             transaction.recipient_accepted(recipient)
-    if not transaction.recipients:
+    if not transaction.recipients.accepted:
         return "rcpt", refusal
     transaction.headers(mail.header_block)
     transaction.body(mail.body)

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from accfilter.engine.stamp import Reserved
 from accfilter.protocols.milter import codec as milter
 from accfilter.protocols.policy import codec as policy
 from accfilter.protocols.shell import ProtocolError
@@ -130,5 +131,7 @@ def test_xtext(attributes):
     ids=["folded", "no header", "after a huge field", "empty"],
 )
 def test_our_fields_replace_forged_ones(message, expected):
-    edited = with_our_fields(io.BytesIO(message), [("X-Ours", "v")], frozenset([b"x-ours"]))
+    edited = with_our_fields(
+        io.BytesIO(message), [("X-Ours", "v")], Reserved(frozenset([b"x-ours"]))
+    )
     assert b"".join(edited) == b"X-Ours: v\r\n" + expected

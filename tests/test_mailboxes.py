@@ -20,9 +20,12 @@ AWKWARD = HAM + b"From here on\n\nFrom me to you, at 10:30\n>From a quote\n"
 @pytest.fixture(scope="module")
 def judge(model_path):
     scorer = accfilter.Filter(model_path, all_stages=True)
-    return lambda message: (lambda v: (v.score, v.client_ip, v.sender, v.subject))(
-        scorer.score(message)
-    )
+
+    def facts(message):
+        verdict = scorer.score(message)
+        return verdict.score, verdict.client_ip, verdict.sender, verdict.subject
+
+    return facts
 
 
 def found_in(path):

@@ -1,12 +1,9 @@
 """What each route does inside a working Postfix."""
 
-import base64
 import subprocess
 
 import dkim
 import pytest
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import rsa
 
 from accfilter.demo import mail
 from testbed.daemon import json_lines
@@ -45,24 +42,9 @@ def route(serve, postfix):
     return start
 
 
-@pytest.fixture(scope="module")
-def signing_key():
-    key = rsa.generate_private_key(65537, 2048)
-    private = key.private_bytes(
-        serialization.Encoding.PEM,
-        serialization.PrivateFormat.TraditionalOpenSSL,
-        serialization.NoEncryption(),
-    )
-    public = key.public_key().public_bytes(
-        serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
-    )
-    record = b"v=DKIM1; p=" + base64.b64encode(public)
-    return private, lambda message: dkim.verify(message, dnsfunc=lambda *_, **__: record)
-
-
 @pytest.mark.parametrize("name", ["milter", "policy", "before-queue", "after-queue", "front"])
 def test_a_signature_survives_and_forged_fields_do_not(name, route, sink, signing_key):
-    private, verifies = signing_key
+    private, _, verifies = signing_key
     forged = b"X-Accfilter: verdict=forged\nx-accfilter:again\nX-Accfilter-Category: forged"
     odd = b"X-Tight:no space\nX-Loose:   three spaces\n\tand a fold "
     message = stored(with_fields(HAM, forged + b"\n" + odd)).wire_form() + b".dot  \r\n\xe9\r\n"
@@ -190,7 +172,7 @@ def test_requeued_spam_is_not_bounced(route, sink):
 
 def test_beside_opendkim(serve, postfix, sink, stack, tmp_path, signing_key, need):
     need("opendkim")
-    private, verifies = signing_key
+    private, _, verifies = signing_key
     port = free_port()
     (tmp_path / "key").write_bytes(private)
     (tmp_path / "opendkim.conf").write_text(

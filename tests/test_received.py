@@ -16,21 +16,45 @@ def envelope(*received, trusted=()):
 @pytest.mark.parametrize(
     ("value", "expected"),
     [
-        (f"from {HELO} ({NAME} [192.0.2.1])\n\tby mx (Postfix) with ESMTP id A1", ("192.0.2.1", NAME, HELO)),
+        (
+            f"from {HELO} ({NAME} [192.0.2.1])\n\tby mx (Postfix) with ESMTP id A1",
+            ("192.0.2.1", NAME, HELO),
+        ),
         (f"from {HELO} (unknown [IPv6:2001:DB8::1]) by mx (Postfix)", ("2001:db8::1", "", HELO)),
-        (f"from [10.0.0.1] ({NAME} [192.0.2.1]) by mx (Postfix)", ("192.0.2.1", NAME, "[10.0.0.1]")),
-        (f"from {HELO} (joe@{NAME} [192.0.2.1] (may be forged)) by mx (8.15/8.15)", ("192.0.2.1", "", HELO)),
-        (f"from {NAME} ([192.0.2.1]:2525 helo={HELO}) by mx with esmtp (Exim 4.96)", ("192.0.2.1", NAME, HELO)),
-        (f"from [2001:db8::1] (helo={HELO}) by mx with esmtps (Exim 4.96)", ("2001:db8::1", "", HELO)),
+        (
+            f"from [10.0.0.1] ({NAME} [192.0.2.1]) by mx (Postfix)",
+            ("192.0.2.1", NAME, "[10.0.0.1]"),
+        ),
+        (
+            f"from {HELO} (joe@{NAME} [192.0.2.1] (may be forged)) by mx (8.15/8.15)",
+            ("192.0.2.1", "", HELO),
+        ),
+        (
+            f"from {NAME} ([192.0.2.1]:2525 helo={HELO}) by mx with esmtp (Exim 4.96)",
+            ("192.0.2.1", NAME, HELO),
+        ),
+        (
+            f"from [2001:db8::1] (helo={HELO}) by mx with esmtps (Exim 4.96)",
+            ("2001:db8::1", "", HELO),
+        ),
         (f"from {NAME} ([192.0.2.1]) by mx with esmtp (Exim 4.96)", ("192.0.2.1", NAME, NAME)),
         (f"from unknown (HELO {HELO}) (192.0.2.1) by mx with SMTP", ("192.0.2.1", "", HELO)),
-        (f"from {HELO} (192.0.2.1) by ex.example.net (10.0.0.5) with Microsoft SMTP Server", ("192.0.2.1", None, HELO)),
-        (f"from {HELO} ({NAME}. [2001:db8::1]) by mx.google.com with ESMTPS id x", ("2001:db8::1", NAME, HELO)),
+        (
+            f"from {HELO} (192.0.2.1) by ex.example.net (10.0.0.5) with Microsoft SMTP Server",
+            ("192.0.2.1", None, HELO),
+        ),
+        (
+            f"from {HELO} ({NAME}. [2001:db8::1]) by mx.google.com with ESMTPS id x",
+            ("2001:db8::1", NAME, HELO),
+        ),
         (f"from {HELO} ({NAME} [::ffff:192.0.2.1]) by mx", ("192.0.2.1", NAME, HELO)),
-        (f"from {HELO} ({NAME} [192.0.2.1]) by mx (Postfix) with ESMTPSA id A1", (None, None, None)),
+        (
+            f"from {HELO} ({NAME} [192.0.2.1]) by mx (Postfix) with ESMTPSA id A1",
+            (None, None, None),
+        ),
         ("by mx (Postfix, from userid 0) id A1", (None, None, None)),
     ],
-)  # fmt: skip
+)
 def test_each_servers_form(value, expected):
     assert envelope(value) == expected
 

@@ -17,9 +17,10 @@ from tests.dialogue import deliver, judge_with
 from tests.samples import BOT, HAM, STOLEN
 
 
-@pytest.fixture(params=["sqlite"])
+@pytest.fixture(params=["sqlite", "redis"])
 def opener(request, tmp_path, stack):
-    settings = validated({"state_dir": tmp_path / "state"})
+    url = request.getfixturevalue("redis").url if request.param == "redis" else None
+    settings = validated({"state_dir": tmp_path / "state", "store": {"url": url}})
     return lambda: stack.enter_context(open_store(settings))
 
 

@@ -5,13 +5,14 @@
 The checksum is verified before anything is parsed. It detects damage, not forgery.
 """
 
+import contextlib
 import hashlib
 import io
 import json
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,6 +74,17 @@ def unpack(data: bytes, name: str) -> Contents:
         *(zipfile.BadZipFile, zlib.error),
     ) as error:
         raise damaged(name, f"its archive cannot be read ({error})") from None
+
+
+@contextlib.contextmanager
+def checking(name: str, facts: Mapping[str, Any], feature_version: int) -> Iterator[None]:
+    """Turn whatever goes wrong in reading the contents into one clear error."""
+    try:
+        if facts["feature_version"] > feature_version:
+            raise too_new(name, "feature", facts["feature_version"], feature_version)
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise damaged(name, f"{type(error).__name__}: {error}") from None
 
 
 def damaged(name: str, cause: str) -> ModelError:

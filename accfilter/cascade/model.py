@@ -1,13 +1,25 @@
 """A trained model, as the daemon uses it."""
 
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from accfilter.cascade.hierarchy import Level
 from accfilter.cascade.linear import Linear
+from accfilter.cascade.overlay import Overlay
 from accfilter.cascade.table import BudgetTable
 from accfilter.networks import NetworkSet
+
+
+class EvidenceStep(NamedTuple):
+    weights: Mapping[str, float]
+    """For the signals that the training mail had enough of."""
+    floor: float
+
+
+NO_EVIDENCE = EvidenceStep({}, math.inf)
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,10 @@ class Model:
     """Neighbourhoods from which mailing lists have sent ham."""
     ham_senders: frozenset[int]
     """Fingerprints of the senders of the training ham."""
+    levels: Mapping[str, Level] = field(default_factory=dict)
+    """The label hierarchy, each level under the category that it divides."""
+    overlay: Overlay | None = None
+    evidence: tuple[EvidenceStep, EvidenceStep] = (NO_EVIDENCE, NO_EVIDENCE)
     report: dict[str, Any] = field(default_factory=dict)
     is_starter: bool = False
     identity: str = "unsaved"

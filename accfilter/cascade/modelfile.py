@@ -1,7 +1,6 @@
 """Saving and loading a `Model`. A loaded model is checked whole, so that it cannot fail in use."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from accfilter.cascade import canaries, container
+from accfilter.cascade import canaries, container, parts
 from accfilter.cascade.linear import Linear
 from accfilter.cascade.model import Model
+from accfilter.cascade.parts import finite, shaped
 from accfilter.cascade.table import STEPS, BudgetTable, Policy
+from accfilter.errors import ModelError
 from accfilter.features import FEATURE_VERSION, STAGES
 from accfilter.features.views import VIEWS
 from accfilter.files import write_atomically
@@ -45,7 +46,7 @@ def save(model: Model, path: Path) -> Model:
 
 
 def to_bytes(model: Model) -> bytes:
-    facts = {
+    facts: dict[str, Any] = {
         "feature_version": FEATURE_VERSION,
         "blend": model.blend,
         "costs": model.costs,
@@ -54,6 +55,7 @@ def to_bytes(model: Model) -> bytes:
         "trusted": model.trusted.networks,
         "list_hosts": sorted(model.list_hosts),
         "is_starter": model.is_starter,
+        "evidence": model.evidence,
         "report": model.report,
         "canaries": [(text, canaries.margins(model, text)) for text in canaries.MESSAGES],
     }
@@ -67,31 +69,37 @@ def to_bytes(model: Model) -> bytes:
         "thresholds": np.array([policy[:2] for policy in policies]),
         "expectations": np.array([policy[2:] for policy in policies]),
     }
+    facts["levels"] = parts.packed_levels(model.levels, arrays)
+    facts["overlay"] = model.overlay and parts.packed_overlay(model.overlay, arrays)
     return container.pack(facts, arrays)
 
 
 def from_bytes(data: bytes, name: str) -> Model:
     facts, arrays, checksum = container.unpack(data, name)
-    try:
-        if facts["feature_version"] > FEATURE_VERSION:
-            raise container.too_new(name, "feature", facts["feature_version"], FEATURE_VERSION)
+    if "user" in facts:
+        raise ModelError(
+            f"{name} is a personal model, which works only beside a site's model; put it in the "
+            "folder that learning.personal_models names"
+        )
+    with container.checking(name, facts, FEATURE_VERSION):
         model = Model(
             classifiers=_classifiers("spam", arrays),
-            blend=[_finite(facts["blend"][k], k + 1) for k in range(_STAGE_COUNT)],
-            costs=_finite(facts["costs"], _STAGE_COUNT),
-            floors=_shaped(arrays["floors"], len(VIEWS), _STAGE_COUNT).tolist(),
-            tag_threshold=_finite([facts["tag_threshold"]], 1)[0],
+            blend=[finite(facts["blend"][k], k + 1) for k in range(_STAGE_COUNT)],
+            costs=finite(facts["costs"], _STAGE_COUNT),
+            floors=shaped(arrays["floors"], len(VIEWS), _STAGE_COUNT).tolist(),
+            tag_threshold=finite([facts["tag_threshold"]], 1)[0],
             table=_table(arrays, facts["default_delta"]),
             trusted=NetworkSet(facts["trusted"]),
             list_hosts=frozenset(facts["list_hosts"]),
             ham_senders=frozenset(arrays["ham_senders"].tolist()),
+            levels=parts.unpacked_levels(facts["levels"], arrays),
+            overlay=parts.unpacked_overlay(facts["overlay"], arrays) if facts["overlay"] else None,
+            evidence=parts.unpacked_evidence(facts["evidence"]),
             report=dict(facts["report"]),
             is_starter=bool(facts["is_starter"]),
             identity=checksum[:12],
         )
         return dataclasses.replace(model, fault=canaries.fault(model, facts["canaries"]))
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise container.damaged(name, f"{type(error).__name__}: {error}") from None
 
 
 def _classifier_arrays(prefix: str, classifiers: Sequence[Linear]) -> dict[str, NDArray[Any]]:
@@ -103,7 +111,7 @@ def _classifier_arrays(prefix: str, classifiers: Sequence[Linear]) -> dict[str, 
 
 def _classifiers(prefix: str, arrays: dict[str, NDArray[Any]]) -> list[Linear]:
     classifiers = []
-    for stage, bias in zip(STAGES, _finite(arrays[f"{prefix}.biases"], _STAGE_COUNT), strict=True):
+    for stage, bias in zip(STAGES, finite(arrays[f"{prefix}.biases"], _STAGE_COUNT), strict=True):
         weights = arrays[f"{prefix}.{stage.name}"]
         if weights.shape != (1 << stage.bits,) or not np.isfinite(weights).all():
             raise ValueError(f"the {stage.name} weights are not {1 << stage.bits} finite numbers")
@@ -113,27 +121,14 @@ def _classifiers(prefix: str, arrays: dict[str, NDArray[Any]]) -> list[Linear]:
 
 def _table(arrays: dict[str, NDArray[Any]], default_delta: float) -> BudgetTable:
     deltas, count = tuple(arrays["deltas"].tolist()), len(arrays["thresholds"])
-    thresholds = _shaped(arrays["thresholds"], count, 2, _STAGE_COUNT)
-    rows = _shaped(arrays["rows"], len(deltas), STEPS + 1).astype(np.uint16)
+    thresholds = shaped(arrays["thresholds"], count, 2, _STAGE_COUNT)
+    rows = shaped(arrays["rows"], len(deltas), STEPS + 1).astype(np.uint16)
     if rows.max() >= count or default_delta not in deltas:
         raise ValueError("the budget table names a row that it lacks")
     policies = [
         Policy(tuple(low), tuple(high), *expected)
         for (low, high), expected in zip(
-            thresholds.tolist(), _shaped(arrays["expectations"], count, 2).tolist(), strict=True
+            thresholds.tolist(), shaped(arrays["expectations"], count, 2).tolist(), strict=True
         )
     ]
     return BudgetTable(policies, deltas, rows, default_delta)
-
-
-def _shaped(array: NDArray[Any], *shape: int) -> NDArray[np.float64]:
-    if array.shape != shape or np.isnan(array).any():
-        raise ValueError(f"expected numbers in the shape {shape}, found {array.shape}")
-    return array.astype(float)
-
-
-def _finite(values: Any, count: int) -> list[float]:
-    numbers = [float(value) for value in values]
-    if len(numbers) != count or not all(map(math.isfinite, numbers)):
-        raise ValueError(f"expected {count} finite numbers")
-    return numbers

@@ -21,6 +21,11 @@ COMMANDS = (
     "config",
     "replay",
     "history",
+    "quarantine",
+    "learn",
+    "retrain",
+    "samples",
+    "adapt",
 )
 
 

@@ -1,48 +1,91 @@
 """`accfilter explain`"""
 
+import asyncio
+import contextlib
 import itertools
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from accfilter.cli import options, output
-from accfilter.errors import MailboxError
+from accfilter.errors import ConfigError, MailboxError, StoreError
 from accfilter.mail.sources import Finder
-from accfilter.mail.stored import recover
+from accfilter.mail.stored import StoredMail, recover
+
+if TYPE_CHECKING:
+    from accfilter.config.settings import Settings
+    from accfilter.engine.transaction import Transaction
 
 
 @click.command("explain")
 @options.model
 @options.reading
 @options.trusted
-@options.config
+@options.recipient
+@click.option("--look-up", is_flag=True, help="Ask today's DNS, through the config's resolver.")
+@options.site
 @options.as_json
 @click.option("--top", type=click.IntRange(0), default=8, help="Features to show for each stage.")
 @click.argument("message")
-def command(message: str, as_json: bool, top: int, config: Path | None, **flags: Any) -> None:
+def command(
+    message: str,
+    recipient: str | None,
+    look_up: bool,
+    as_json: bool,
+    top: int,
+    config: Path | None,
+    **flags: Any,
+) -> None:
     """Show why a message scores as it does.
 
     MESSAGE is a file, or - for standard input. Positive weights speak for spam.
     """
-    from accfilter.cascade import modelfile
     from accfilter.engine.explanation import explain
-    from accfilter.engine.stored import judge_for_stored_mail
+    from accfilter.engine.stored import played
 
     settings = options.settings_from(config, **flags)
-    judge = judge_for_stored_mail(modelfile.load(settings.model), settings)
+    if look_up and settings.dns.resolver is None:
+        raise ConfigError("--look-up needs dns.resolver in the config")
+    judge = options.stored_mail_judge(settings, recipient, look_up)
     with Finder() as finder:
         sources = list(itertools.islice(finder.find(message), 2))
         if len(sources) != 1:
             raise MailboxError(f"{message} must hold one message; 'accfilter score' takes many")
         mail = recover(sources[0].read(), judge.trusted)
-    explanation = explain(judge, mail, top)
+    transaction = played(judge, mail, recipient)
+    if look_up:
+        asyncio.run(_look_up(transaction, mail))
+    explanation = explain(transaction, mail, _recorded(settings, mail), settings.dns, top)
     if as_json:
         click.echo(json.dumps(explanation))
     else:
         _show(explanation)
+
+
+async def _look_up(transaction: "Transaction", mail: StoredMail) -> None:
+    from accfilter.evidence.investigator import Investigator
+    from accfilter.features import BODY
+
+    investigator = Investigator(transaction.judge.settings.dns, output.note)
+    await investigator.probe()
+    if question := transaction.question(BODY):
+        signed = mail.wire_form() if question.is_signed else None
+        transaction.informed(await investigator.investigate(question._replace(message=signed)))
+
+
+def _recorded(settings: "Settings", mail: StoredMail) -> dict[str, str]:
+    from accfilter.evidence.recorded import recorded_results
+    from accfilter.store import open_store
+    from accfilter.store.corrections import evidence_in_history
+
+    results = recorded_results(mail, settings.learning.trusted_servers)
+    if mail.verdict_id():
+        with contextlib.suppress(StoreError), open_store(settings, create=False) as store:
+            results |= evidence_in_history(store, mail.verdict_id(), mail.envelope.sender)
+    return results
 
 
 def _number(value: float | None) -> str | None:
@@ -60,6 +103,10 @@ def _show(explanation: Mapping[str, Any]) -> None:
         output.say(f"{label:8} {'unknown' if verdict[name] is None else verdict[name]}")
     reason = verdict["rule"] or verdict["reason"]
     output.say(f"Verdict  {verdict['action']} at stage {verdict['stage']} ({reason})")
+    if verdict["category"]:
+        output.say(f"Category {verdict['category']}")
+    if verdict["score"] is not None:
+        output.say(f"Score    {verdict['score']:+.2f}")
     output.say()
     columns = ("margin", "score", "accept_below", "suspect_from", "floor")
     output.table(
@@ -79,3 +126,12 @@ def _show(explanation: Mapping[str, Any]) -> None:
             output.say(f"{stage['name']}:")
         for feature in stage["features"]:
             output.say(f"  {feature['weight']:+6.2f}  {feature['feature']}")
+    if evidence := explanation["evidence"]:
+        output.say()
+        output.say(
+            "look-ups:"
+            if verdict["evidence"]
+            else "look-ups, as recorded at delivery and not in this score:"
+        )
+        for own in evidence:
+            output.say(f"  {own['weight']:+6.2f}  {own['check']}: {own['result']} ({own['basis']})")

@@ -4,10 +4,14 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from accfilter.cli import options, output, training_report
+
+if TYPE_CHECKING:
+    from accfilter.config.settings import Settings
 
 
 @click.group("model")
@@ -84,6 +88,28 @@ def show(
             )
             for budget, policy in rows.items()
         ),
+    )
+
+
+@command.command()
+@options.model
+@options.site
+def rollback(config: Path | None, **flags: Any) -> None:
+    """Go back to the model that `retrain` replaced. A second rollback undoes the first."""
+    from accfilter.store import models, open_store
+
+    settings = options.settings_from(config, **flags)
+    with open_store(settings) as store:
+        announce(models.roll_back(store, settings.model), settings)
+
+
+def announce(identity: str, settings: "Settings") -> None:
+    from accfilter.daemon.presence import ask_to_reload
+
+    output.say(f"{settings.model} is now model {identity}.")
+    told = ask_to_reload(settings.state_dir)
+    output.say(
+        "Told the daemon to reload." if told else f"No daemon is running on {settings.state_dir}."
     )
 
 

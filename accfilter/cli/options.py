@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from accfilter.addresses import Address
+from accfilter.cli import output
 from accfilter.networks import parse_network
 
 if TYPE_CHECKING:
     from accfilter.config.settings import Settings
+    from accfilter.engine.judge import Judge
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -65,7 +67,7 @@ AMOUNT = Parsed("number", amount)
 NETWORK = Parsed("cidr", parse_network)
 ADDRESS = Parsed("host:port", Address.parse)
 MOMENT = Parsed("time", _moment)
-FILE = click.Path(path_type=Path)
+FILE = click.Path(path_type=Path, readable=False)
 
 
 def _stacked(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -97,6 +99,9 @@ reading = _stacked(
         help="Read everything; decide at the last stage.",
     ),
 )
+recipient = click.option(
+    "--recipient", metavar="ADDRESS", help="Apply their rules and personal model."
+)
 index = _stacked(
     click.option("--index", metavar="FILE", help="A TREC label file."),
     click.option("--range", "part", type=Parsed("a:b", _range), help="A slice of the index."),
@@ -111,6 +116,19 @@ def index_part(index: str | None, part: slice | None) -> slice:
     if part is not None and index is None:
         raise click.UsageError("--range slices an index, so it needs --index")
     return part or slice(None)
+
+
+def stored_mail_judge(
+    settings: "Settings", recipient: str | None, looks_up: bool = False
+) -> "Judge":
+    from accfilter.cascade import modelfile, personal
+    from accfilter.engine.stored import judge_for_stored_mail
+
+    model = modelfile.load(settings.model)
+    overlays, faults = personal.load_all(settings.personal_folder) if recipient else ({}, [])
+    for fault in filter(None, [model.fault, *faults]):
+        output.note(f"Warning: {fault}")
+    return judge_for_stored_mail(model, settings, overlays, settings.dns if looks_up else None)
 
 
 def settings_from(config: Path | None, **flags: Any) -> "Settings":

@@ -1,5 +1,6 @@
 """The options that say what a model is trained on and how, for `train` and `evaluate`."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -31,6 +32,18 @@ def _sensitivity(text: str) -> tuple[str, float]:
     if not equals:
         raise ValueError(f"{text!r} is not LEVEL=X, such as spam=0.05")
     return level.strip(), options.amount(value)
+
+
+def _category(text: str) -> tuple[str, str]:
+    from accfilter.cascade.parts import CATEGORY_NAME
+
+    name, _, path = text.partition("=")
+    if not path or not all(map(CATEGORY_NAME.fullmatch, name.split("/"))):
+        raise ValueError(
+            f"{text!r} is not NAME=PATH, such as business/receipts=Maildir/.Receipts; a name goes "
+            "into a header, so it takes ASCII letters, digits and . _ -"
+        )
+    return name, os.path.expanduser(path)
 
 
 def recipe_options(command: options.Command) -> options.Command:
@@ -69,8 +82,20 @@ def recipe_options(command: options.Command) -> options.Command:
             multiple=True,
             help="Error worth one unit of cost at a level: spam, category, or a category's name.",
         ),
+        click.option(
+            "--trusted-server",
+            metavar="NAME",
+            multiple=True,
+            help="Believe its Authentication-Results even below its own Received. Repeats.",
+        ),
         options.trusted,
         options.index,
+        click.option(
+            "--category",
+            type=options.Parsed("name=path", _category),
+            multiple=True,
+            help="Ham of one category, such as business/receipts=PATH. Repeats.",
+        ),
         options.labelled,
     ):
         command = option(command)
@@ -89,6 +114,8 @@ def mailboxes_and_recipe(given: dict[str, Any]) -> tuple["Mailboxes", "Recipe"]:
         index_range=options.index_part(given["index"], given["part"]),
         trusted=trusted,
         max_messages=given["max_messages"],
+        categories=given["category"],
+        trusted_servers=[name.lower() for name in given["trusted_server"]],
     )
     recipe = Recipe(
         trusted=trusted,

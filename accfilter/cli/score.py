@@ -34,11 +34,13 @@ _NOT_MAIL, _UNREADABLE = "skipped as not mail", "unreadable"
 @options.reading
 @options.index
 @options.trusted
-@options.config
+@options.recipient
+@options.site
 @click.argument("paths", nargs=-1, metavar="[PATH]...")
 def command(
     paths: Sequence[str],
     as_json: bool,
+    recipient: str | None,
     index: str | None,
     part: slice | None,
     config: Path | None,
@@ -48,16 +50,12 @@ def command(
 
     With no PATH and no index, it reads standard input.
     """
-    from accfilter.cascade import modelfile
-    from accfilter.engine.stored import judge_for_stored_mail, played
+    from accfilter.engine.stored import played
 
     part = options.index_part(index, part)
     if not paths and index is None and sys.stdin.isatty():
         raise click.UsageError("name the mail to score, or pipe a message in")
-    settings = options.settings_from(config, **flags)
-    judge = judge_for_stored_mail(modelfile.load(settings.model), settings)
-    if judge.model.fault:
-        output.note(f"Warning: {judge.model.fault}")
+    judge = options.stored_mail_judge(options.settings_from(config, **flags), recipient)
 
     def scored(judge: "Judge", job: tuple[Source, bool]) -> tuple[str, str]:
         source, was_named = job
@@ -67,7 +65,7 @@ def command(
             return _UNREADABLE, f"accfilter: {error}"
         if not (was_named or mail.is_mail()):
             return _NOT_MAIL, ""
-        verdict = played(judge, mail).finish()
+        verdict = played(judge, mail, recipient).finish()
         return verdict.action.value, (_json if as_json else _text)(source.name, verdict)
 
     counts: Counter[str] = Counter()

@@ -40,6 +40,21 @@ def show(report: Mapping[str, Any]) -> None:
             for stage in report["stages"]
         ),
     )
+    if report["categories"]:
+        say()
+        table(
+            ("category", "messages", "sorted rightly"),
+            (
+                (own["name"], own["messages"], percent(own["recall"]))
+                for own in report["categories"]
+            ),
+        )
+    if report["evidence"]:
+        say()
+        weights = ", ".join(
+            f"{signal} {weight:+.1f}" for signal, weight in report["evidence"].items()
+        )
+        say(f"Weights fitted to recorded look-ups: {weights}")
     if report["misfiled_count"]:
         say()
         say(

@@ -14,7 +14,9 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from accfilter.config.settings import Section, Settings
+from accfilter.config.dns import DnsList
+from accfilter.config.section import Section
+from accfilter.config.settings import Settings
 from accfilter.errors import ConfigError
 
 SYSTEM_FILE = Path("/etc/accfilter/accfilter.yaml")
@@ -153,6 +155,8 @@ def _explain(error: ErrorDetails, origins: dict[Key, str]) -> str:
         problem = f"unknown key {name!r}; the nearest valid key is {_nearest(name)!r}"
     elif error["type"] == "value_error":
         problem = f"{name}: " * bool(name) + error["msg"].removeprefix("Value error, ")
+    elif error["type"] == "missing":
+        problem = f"{name} is missing"
     elif error["type"] in ("model_type", "dict_type"):
         problem = f"{name} needs indented lines of 'key: value' under it"
     else:
@@ -163,6 +167,8 @@ def _explain(error: ErrorDetails, origins: dict[Key, str]) -> str:
 
 def _nearest(wrong: str) -> str:
     names = [name for name, _ in fields()]
+    if wrong.startswith("dns.lists."):
+        names = [name for name, _ in fields(DnsList, wrong.rpartition(".")[0] + ".")]
     names += sorted({name.partition(".")[0] for name in names if "." in name})
 
     def likeness(name: str) -> float:

@@ -2,26 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from accfilter.config import values
+from accfilter.config.dns import Dns
+from accfilter.config.section import Section, section, setting
 from accfilter.config.values import Count, Endpoint, FilePath, Mode, Networks, Positive, Share, Size
 
 _MEGABYTE = 1024 * 1024
-
-
-def setting(default: Any, description: str) -> Any:
-    return Field(default, description=description)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
-
-
-def section(kind: type[Section]) -> Any:
-    return Field(default_factory=kind)
 
 
 class Rules(Section):
@@ -75,12 +65,41 @@ class Limits(Section):
 
 
 class Storage(Section):
+    url: values.StoreUrl | None = setting(
+        None, "A `redis://`, `rediss://` or `unix://` URL. Without one, SQLite in `state_dir`."
+    )
     history_days: Positive = setting(30, "How long verdicts are kept.")
     quarantine_days: values.Amount = setting(
         14, "How long mail refused after DATA is kept. 0 keeps none."
     )
     quarantine_size: Size = setting(1024 * _MEGABYTE, "Beyond this, the oldest of it goes.")
+    samples_size: Size = setting(256 * _MEGABYTE, "Audit samples are kept up to this size.")
     message_size: Size = setting(10 * _MEGABYTE, "The largest message that is kept.")
+
+
+class Learning(Section):
+    ham: values.Patterns = setting(
+        (), "Mailboxes of ham for `retrain`. Each match of a `*` is a user."
+    )
+    spam: values.Patterns = setting((), "Mailboxes of spam, likewise.")
+    trusted_servers: values.Domains = setting(
+        (), "Servers whose Authentication-Results `retrain` believes even below their own Received."
+    )
+    spool: FilePath | None = setting(
+        None, "A folder in which `learn` leaves corrections for the daemon, when run by mail users."
+    )
+    user_share: Annotated[float, Field(gt=0, le=1)] = setting(
+        0.25, "The most that one user's mail may weigh in a class."
+    )
+    auc_tolerance: Share = setting(0.005, "How much lower a new model's AUC may be.")
+    spam_tolerance: Share = setting(0.05, "How much less of the spam a new model may catch.")
+    ham_tolerance: Share = setting(
+        0.002, "How much more of the ham a new model may tag. It may refuse no more at all."
+    )
+    audit_share: Share = setting(0, "Of early refusals, the share to read on and keep for review.")
+    personal_models: FilePath | None = setting(
+        None, "The folder of personal models. By default, `personal` in the state directory."
+    )
 
 
 def _default_state_dir() -> Path:
@@ -146,8 +165,14 @@ class Settings(Section):
     tls_certificate: FilePath | None = setting(None, "A PEM certificate chain, to offer STARTTLS.")
     tls_key: FilePath | None = setting(None, "Its key, if not in the same file.")
 
+    reinject: Endpoint | None = setting(
+        None, "Where released mail goes: a listener with no filter."
+    )
+
     budget: Share | None = setting(None, "Pin the budget, whatever the load.")
     all_stages: bool = setting(False, "Read all of every message and decide at the last stage.")
+    dns: Dns = section(Dns)
+    learning: Learning = section(Learning)
     load: Load = section(Load)
     limits: Limits = section(Limits)
 
@@ -158,6 +183,10 @@ class Settings(Section):
         description="Where the store is kept. By default, `~/.local/state/accfilter`.",
     )
     store: Storage = section(Storage)
+
+    @property
+    def personal_folder(self) -> Path:
+        return self.learning.personal_models or self.state_dir / "personal"
 
     def mode_with(self, is_starter: bool) -> Mode:
         return Mode.OBSERVE if is_starter and not self.allow_starter else self.mode

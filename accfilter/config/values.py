@@ -11,6 +11,7 @@ from pydantic import (
     ByteSize,
     Field,
     PlainValidator,
+    SecretStr,
     ValidationInfo,
 )
 
@@ -60,7 +61,7 @@ def _domain(text: str) -> str:
     return comparable(domain)
 
 
-def _mailbox(text: str) -> str:
+def mailbox(text: str) -> str:
     local_part, _, domain = text.strip().strip("<>").rpartition("@")
     if local_part in ("", "*") or not _DOMAIN.fullmatch(domain):
         raise ValueError(
@@ -70,7 +71,7 @@ def _mailbox(text: str) -> str:
 
 
 def _mailbox_or_domain(text: str) -> str:
-    return _mailbox(text) if text.strip().lstrip("*").find("@") > 0 else _domain(text)
+    return mailbox(text) if text.strip().lstrip("*").find("@") > 0 else _domain(text)
 
 
 def _permissions(value: Any) -> int:
@@ -99,6 +100,16 @@ def _path(path: Path, info: ValidationInfo) -> Path:
     return folder / path.expanduser()
 
 
+def _pattern(text: str, info: ValidationInfo) -> str:
+    return text if "://" in text else str(_path(Path(text), info))
+
+
+def _store_url(url: SecretStr) -> SecretStr:
+    if not re.match(r"(redis|valkey)s?://|unix://", url.get_secret_value()):
+        raise ValueError("it must be like redis://:PASSWORD@HOST:6379/0; leave it out for SQLite")
+    return url
+
+
 def _model_path(path: Path, info: ValidationInfo) -> Path:
     return path if str(path) == "starter" else _path(path, info)
 
@@ -108,15 +119,18 @@ Networks = Annotated[
     tuple[Annotated[str, AfterValidator(parse_network)], ...], BeforeValidator(_listed)
 ]
 Domains = Annotated[tuple[Annotated[str, AfterValidator(_domain)], ...], BeforeValidator(_listed)]
-Mailboxes = Annotated[
-    tuple[Annotated[str, AfterValidator(_mailbox)], ...], BeforeValidator(_listed)
-]
+Mailboxes = Annotated[tuple[Annotated[str, AfterValidator(mailbox)], ...], BeforeValidator(_listed)]
 Recipient = Annotated[str, AfterValidator(_mailbox_or_domain)]
 Recipients = Annotated[tuple[Recipient, ...], BeforeValidator(_listed)]
 Permissions = Annotated[int, PlainValidator(_permissions)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 HostName = Annotated[str, AfterValidator(_host_name)]
 FilePath = Annotated[Path, AfterValidator(_path)]
+Patterns = Annotated[
+    tuple[Annotated[str, AfterValidator(_pattern)], ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+StoreUrl = Annotated[SecretStr, AfterValidator(_store_url)]
 ModelPath = Annotated[Path, AfterValidator(_model_path)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]

@@ -1,6 +1,6 @@
 """Loading settings and models together, and saying what about them deserves a warning."""
 
-from accfilter.cascade import modelfile
+from accfilter.cascade import modelfile, personal
 from accfilter.config.settings import NEED_RESTART, Settings
 from accfilter.config.values import Mode
 from accfilter.daemon.messages import Edition
@@ -10,13 +10,22 @@ from accfilter.protocols.service import tls_context
 def load_edition(settings: Settings) -> Edition:
     """Raise AccfilterError now for anything that a worker could not use."""
     tls_context(settings)
-    return Edition(settings, modelfile.load(settings.model))
+    if settings.dns.resolver is not None:
+        from accfilter.evidence.resolver import Resolver  # noqa: PLC0415 - Slow, and often unused.
+
+        Resolver(settings.dns)
+    return Edition(
+        settings, modelfile.load(settings.model), *personal.load_all(settings.personal_folder)
+    )
 
 
 def keeping_fixed(new: Settings, running: Settings) -> tuple[Settings, list[str]]:
     """Return `new` with the settings that need a restart as they are, and which of them differ."""
     changed = [name for name in NEED_RESTART if getattr(new, name) != getattr(running, name)]
     kept = {name: getattr(running, name) for name in changed}
+    if new.store.url != running.store.url:
+        changed.append("store.url")
+        kept["store"] = new.store.model_copy(update={"url": running.store.url})
     if running.proxy and not new.relay:
         kept["relay"] = running.relay
     return new.model_copy(update=kept), changed
@@ -24,7 +33,7 @@ def keeping_fixed(new: Settings, running: Settings) -> tuple[Settings, list[str]
 
 def warnings_about(edition: Edition) -> list[str]:
     settings, model = edition.settings, edition.model
-    warnings = [model.fault] if model.fault else []
+    warnings = list(filter(None, [model.fault, *edition.faults]))
     acts = settings.mode is not Mode.OBSERVE or settings.recipient_modes
     if model.is_starter and acts and not settings.allow_starter:
         warnings.append(

@@ -67,6 +67,7 @@ class Hub:
             self.metrics.count(report.verdicts)
             self.log.verdicts(report.verdicts)
             self.governor.spent(report.verdicts)
+        self.metrics.add("dns_queries_total", amount=report.dns_queries)
         for kind, detail in report.incidents:
             self.incident(kind, detail)
         if report.marks:
@@ -94,8 +95,13 @@ class Hub:
         metrics.set("loop_lag_seconds", max((report.loop_lag for report in reports), default=0))
         metrics.set("log_lines_dropped_total", self.log.dropped)
         metrics.values["model_info"].clear()
+        metrics.values["dns_list_up"].clear()
         for report in reports:
             metrics.set("model_info", 1, report.model)
+            for name in report.lists_up:
+                metrics.set(
+                    "dns_list_up", all(own.lists_up.get(name, True) for own in reports), name
+                )
 
     def _govern(self) -> None:
         backlogs = [report.backlog for report in self.answering()] or [0]

@@ -117,6 +117,7 @@ class Keeper:
         # An expired mark may be one that cancels another, which every host must get to see.
         store.forget(now - storage.history_days * _DAY, now - _DAY)
         store.trim(Shelf.QUARANTINE, now - storage.quarantine_days * _DAY, storage.quarantine_size)
+        store.trim(Shelf.SAMPLES, now - storage.history_days * _DAY, storage.samples_size)
 
 
 def _empty(waiting: deque[Entry], write: Callable[[list[Entry]], None]) -> None:

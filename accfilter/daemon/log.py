@@ -93,6 +93,10 @@ def _verdict_text(verdict: Verdict) -> str:
         {
             "rule": verdict.rule,
             "category": verdict.category,
+            "evidence": ",".join(map(":".join, verdict.evidence.items()))
+            if verdict.evidence
+            else None,
+            "audited": verdict.is_audited or None,
             "queue_id": verdict.queue_id,
             "client": verdict.client_ip,
             "helo": verdict.helo,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from accfilter.cascade.model import Model
+from accfilter.cascade.overlay import Overlay
 from accfilter.config.settings import Settings
 from accfilter.engine.events import Incident, Observer
 from accfilter.engine.judge import Allowance
@@ -16,6 +17,9 @@ class Edition(NamedTuple):
 
     settings: Settings
     model: Model
+    personal: dict[str, Overlay]
+    faults: list[str]
+    """About files that can be done without."""
 
 
 class NewMarks(NamedTuple):
@@ -41,6 +45,8 @@ class Report:
     backlog: float = 0.0
     loop_lag: float = 0.0
     connections: int = 0
+    dns_queries: int = 0
+    lists_up: dict[str, bool] = field(default_factory=dict)
     model: str = ""
     """The identity of the model in use."""
 

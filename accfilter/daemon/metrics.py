@@ -48,6 +48,16 @@ DEFINITIONS = {
     "model_info": Definition("gauge", "1 for each model that a worker is using.", ("id",)),
     "model_trained_timestamp_seconds": Definition("gauge", "When the model was trained."),
     "model_fault": Definition("gauge", "1 if the model failed its self-test and refuses nothing."),
+    "categories_total": Definition("counter", "Ham by the category that it got.", ("category",)),
+    "audits_total": Definition(
+        "counter", "Early refusals read to the end. Any verdict but reject disagrees.", ("verdict",)
+    ),
+    "corrections_total": Definition("counter", "Corrections taken from the spool.", ("label",)),
+    "dns_results_total": Definition("counter", "Results of look-ups.", ("check", "result")),
+    "dns_queries_total": Definition("counter", "Queries that the cache could not answer."),
+    "dns_list_up": Definition(
+        "gauge", "0 while a list fails its probes and is not asked.", ("list",)
+    ),
     "reloads_total": Definition("counter", "Reloads.", ("result",)),
     "last_reload_successful": Definition("gauge", "0 from a failed reload until a good one."),
     "incidents_total": Definition("counter", "Trouble that the log explains.", ("kind",)),
@@ -70,6 +80,7 @@ class Metrics(Collector):
         for name, labels in (
             ("unscored_total", sorted(UNSCORED)),
             ("incidents_total", Incident),
+            ("audits_total", ("accept", "tag", "reject")),
             ("reloads_total", ("ok", "failed")),
         ):
             self.values[name].update({(label,): 0.0 for label in labels})
@@ -95,6 +106,13 @@ class Metrics(Collector):
             mean += (verdict.cost - mean) / 200 if mean else verdict.cost
             if verdict.reason in UNSCORED:
                 self.add("unscored_total", verdict.reason)
+            if verdict.category:
+                self.add("categories_total", verdict.category)
+            if verdict.is_audited:
+                self.add("audits_total", verdict.verdict)
+            if verdict.evidence:
+                for check_and_result in verdict.evidence.items():
+                    self.add("dns_results_total", *check_and_result)
             for stage, seconds in enumerate(verdict.stage_seconds):
                 self._buckets[stage][bisect.bisect_left(_BUCKETS, seconds)] += 1
                 self._seconds[stage] += seconds

@@ -10,7 +10,7 @@ from typing import Any
 
 import uvloop
 
-from accfilter.features.names import registered_domain
+from accfilter.mail.domains import registered_domain
 
 _OPEN_FILES = 65_536
 # A thread that writes the log or the store must give way to the loop sooner than Python's 5 ms.

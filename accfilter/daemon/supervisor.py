@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 
 from accfilter.config.settings import Settings
 from accfilter.daemon import http, listeners, presence, runtime, systemd
+from accfilter.daemon.chores import Chores
 from accfilter.daemon.crew import Crew, OwnProcess, Processes
 from accfilter.daemon.edition import keeping_fixed, load_edition, warnings_about
 from accfilter.daemon.hub import Hub
@@ -43,6 +44,7 @@ class Supervisor:
     async def run(self, edition: Edition, log: Log) -> None:
         loop, settings = asyncio.get_running_loop(), edition.settings
         hub = self._hub = Hub(edition, log, self._tell)
+        hub.keeper.chores.append(Chores(hub, self._reload_wanted.set))
         hub.keeper.start()
         # A worker that did not yet know who was pardoned could refuse them.
         await asyncio.to_thread(hub.keeper.has_started.wait, _STORE_START_SECONDS)

@@ -3,9 +3,12 @@
 import asyncio
 import socket
 from collections.abc import Callable, Mapping
+from functools import partial
 
+from accfilter.config.dns import Dns
 from accfilter.daemon import listeners
 from accfilter.daemon.messages import Drain, Edition, NewMarks, Order, Recorder, Report
+from accfilter.engine.events import Incident
 from accfilter.engine.judge import Allowance, Judge, Surroundings
 from accfilter.engine.marks import Marks
 from accfilter.protocols.milter.dialogue import MilterDialogue
@@ -33,9 +36,28 @@ class Worker:
         self._servers: list[asyncio.AbstractServer] = []
         self._drain_until: float | None = None
         self._load = (0.0, 0.0)
+        self._probing: asyncio.Task[None] | None = None
+        self._set_up_dns(edition.settings.dns)
 
     def _judge(self, edition: Edition) -> Judge:
-        return Judge(edition.model, edition.settings, self._around)
+        return Judge(edition.model, edition.settings, self._around, edition.personal)
+
+    def _set_up_dns(self, settings: Dns) -> None:
+        """Keep the cache and what is known of the lists, unless their settings have changed."""
+        service = self._service
+        if service.investigator is not None and service.investigator.settings == settings:
+            return
+        if self._probing is not None:
+            self._probing.cancel()
+        service.investigator = None
+        if settings.resolver is not None:
+            from accfilter.evidence.investigator import Investigator  # noqa: PLC0415 - Slow, and often unused.
+
+            service.investigator = Investigator(
+                settings, partial(service.incident, Incident.INTERNAL_ERROR)
+            )
+            on_fault = partial(service.incident, Incident.DNS_LIST_FAILED)
+            self._probing = asyncio.create_task(service.investigator.keep_probing(on_fault))
 
     def obey(self, order: Order) -> None:
         match order:
@@ -45,6 +67,7 @@ class Worker:
                 self._around.marks.update(marks)
             case Edition():
                 self._service.adopt(self._judge(order))
+                self._set_up_dns(order.settings.dns)
             case Drain() if self._drain_until is None:
                 self._drain()
 
@@ -53,6 +76,12 @@ class Worker:
         report.backlog, report.loop_lag = self._load
         report.connections = len(self._service.connections)
         report.model = self._service.judge.model.identity
+        if investigator := self._service.investigator:
+            report.dns_queries, investigator.resolver.queries_sent = (
+                investigator.resolver.queries_sent,
+                0,
+            )
+            report.lists_up = {zone.check: zone.fault is None for zone in investigator.zones}
         self._send(report)
 
     async def run(self) -> None:

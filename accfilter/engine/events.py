@@ -14,6 +14,8 @@ class Incident(enum.StrEnum):
     LIMIT_REACHED = "limit_reached"
     INTERNAL_ERROR = "internal_error"
     STORE_FAILED = "store_failed"
+    DNS_LIST_FAILED = "dns_list_failed"
+    BAD_CORRECTION = "bad_correction"
     WORKER_DIED = "worker_died"
 
 

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from accfilter.cascade.linear import Linear
-from accfilter.engine.judge import Judge
-from accfilter.engine.stored import played
+from accfilter.config.dns import Dns
+from accfilter.engine.inquiry import Inquiry
+from accfilter.engine.transaction import Transaction
+from accfilter.evidence.signals import STEPS, Findings, Results
 from accfilter.features import BODY, extract
 from accfilter.features.hashing import (
     GRAM_BYTES,
@@ -20,10 +22,11 @@ from accfilter.features.hashing import (
 from accfilter.mail.stored import StoredMail
 
 
-def explain(judge: Judge, mail: StoredMail, most: int) -> dict[str, Any]:
+def explain(
+    transaction: Transaction, mail: StoredMail, recorded: Results, dns: Dns, most: int
+) -> dict[str, Any]:
     """Describe every stage, those too that the cascade did not reach."""
-    transaction = played(judge, mail)
-    verdict, reading, model = transaction.finish(), transaction.reading, judge.model
+    verdict, reading, model = transaction.finish(), transaction.reading, transaction.judge.model
     arrival = transaction.arrival
     arrival.scanner = None
     arrival.feed(mail.body)
@@ -48,7 +51,20 @@ def explain(judge: Judge, mail: StoredMail, most: int) -> dict[str, Any]:
                 ],
             }
         )
-    return {"verdict": verdict.as_record(), "stages": stages}
+    inquiry = Inquiry(model, dns, 1.0)
+    inquiry.steps = len(STEPS)
+    inquiry.take(Findings(dict(verdict.evidence or recorded)))
+    return {"verdict": verdict.as_record(), "stages": stages, "evidence": _weighed_results(inquiry)}
+
+
+def _weighed_results(inquiry: Inquiry) -> list[dict[str, Any]]:
+    rows = {check: (result, 0.0, "no signal") for check, result in inquiry.results.items()}
+    for basis, weights in (("fitted", inquiry.fitted()), ("prior", inquiry.priors())):
+        for signal, weight in weights.items():
+            check, _, result = signal.partition("=")
+            rows[check] = result, weight, basis
+    names = ("check", "result", "weight", "basis")
+    return [dict(zip(names, (check, *row), strict=True)) for check, row in rows.items()]
 
 
 def contributions(classifier: Linear, features: Features) -> dict[str, float]:

@@ -1,14 +1,16 @@
 """A model and settings, ready to judge mail. A reload makes a new one; transactions keep theirs."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from accfilter.cascade.model import Model
+from accfilter.cascade.overlay import Overlay
 from accfilter.config.settings import Settings
 from accfilter.config.values import Mode
 from accfilter.engine.events import Observer
+from accfilter.engine.inquiry import Triage
 from accfilter.engine.marks import Marks
 from accfilter.engine.rules import RuleList, matching_entry
 from accfilter.networks import NetworkSet
@@ -32,14 +34,20 @@ class Surroundings:
     marks: Marks
     allowance: Allowance
     clock: Callable[[], float] = time.time
+    triage: Triage = field(default_factory=Triage)
 
 
 class Judge:
     def __init__(
-        self, model: Model, settings: Settings, around: Surroundings | None = None
+        self,
+        model: Model,
+        settings: Settings,
+        around: Surroundings | None = None,
+        personal: Mapping[str, Overlay] | None = None,
     ) -> None:
         self.model = model
         self.settings = settings
+        self.personal = personal or {}
         pinned = Allowance(1.0 if settings.budget is None else settings.budget)
         self.around = around or Surroundings(Observer(), Marks(), pinned)
         self.own_networks = NetworkSet(settings.own_networks)

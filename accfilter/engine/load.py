@@ -5,6 +5,7 @@ filter by holding sockets. The caller supplies the readings and the time, so thi
 """
 
 import math
+from collections import deque
 
 from accfilter.cascade.table import BudgetTable
 from accfilter.config.settings import Load
@@ -15,6 +16,8 @@ from accfilter.engine.judge import Allowance
 _RISE_SECONDS = 0.15
 _FALL_SECONDS = 2.0
 _SMALLEST_RAISE = 0.05
+# A backlog counts once it has lasted. One pause, or one burst of idle connections, is no flood.
+_LASTING_SECONDS = 0.12
 
 
 class LoadMonitor:
@@ -23,13 +26,20 @@ class LoadMonitor:
         """Our own backlog, smoothed."""
         self._queue_pressure = 0.0
         self._budget = 1.0
+        self._now = 0.0
+        self._recent: deque[tuple[float, float]] = deque()
 
     def update(
         self, limits: Load, elapsed: float, backlog: float, postfix_queue: int | None
     ) -> Allowance:
         """Take one reading. A queue length of None is unknown, and then has no say."""
-        # A single long stall must not be remembered for longer than a flood would be.
-        self.depth = _followed(self.depth, min(backlog, 1.25 * limits.shed_depth), elapsed)
+        self._now += min(elapsed, _LASTING_SECONDS / 2.5)
+        self._recent.append((self._now, backlog))
+        while self._recent[0][0] < self._now - _LASTING_SECONDS:
+            self._recent.popleft()
+        lasting = min(reading for _, reading in self._recent)
+        # However deep the flood was, the way back takes the same few seconds.
+        self.depth = _followed(self.depth, min(lasting, 1.25 * limits.shed_depth), elapsed)
         own_pressure = _pressure(self.depth, limits.calm_depth, limits.full_depth)
         queue_pressure = _pressure(postfix_queue or 0, limits.calm_queue, limits.full_queue)
         self._queue_pressure = _followed(self._queue_pressure, queue_pressure, elapsed)

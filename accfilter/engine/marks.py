@@ -6,7 +6,6 @@ Each process keeps a copy in memory, so that no transaction waits for the store.
 import hashlib
 from collections.abc import Callable, Iterable
 
-from accfilter.features import senders
 from accfilter.mail.envelope import Envelope
 
 RETRY_SECONDS = 24 * 3600
@@ -19,14 +18,6 @@ def retry_key(sender: str, recipient: str) -> str:
     """The client is left out, since large senders retry from another machine."""
     pair = f"{sender}\n{recipient}".lower().encode("utf-8", "replace")
     return hashlib.blake2b(pair, digest_size=8).hexdigest()
-
-
-def pardoned_network_key(envelope: Envelope) -> str:
-    return f"pardon {senders.neighbourhood(envelope)}"
-
-
-def pardon_key(envelope: Envelope) -> str:
-    return f"{pardoned_network_key(envelope)} {(envelope.sender or '').lower()}"
 
 
 class Marks:

@@ -1,7 +1,8 @@
 """The decision about one message, made as its SMTP dialogue goes on.
 
 A protocol calls `connect`, `mail`, `recipient`, `headers`, `body` and `finish` in that order. The
-first three return a verdict only when the client must be refused there and then.
+first three return a verdict only when the client must be refused there and then. After `mail` and
+before `finish` it asks for a `question`, and brings back what the look-ups found.
 
 The order of precedence:
 
@@ -18,43 +19,27 @@ A failure of ours never gives a permanent refusal.
 import random
 import time
 import traceback
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import TypeVar
 
 from accfilter.config.values import Mode
 from accfilter.engine import marks
+from accfilter.engine.assessment import Assessment
+from accfilter.engine.client import Client
 from accfilter.engine.events import Incident
 from accfilter.engine.judge import Judge
-from accfilter.engine.reading import Exit, Reading
+from accfilter.engine.reading import Exit
+from accfilter.engine.recipients import Recipients
+from accfilter.engine.ruling import Ruling
+from accfilter.evidence.signals import Findings, Question
 from accfilter.features import BODY, CONNECT, HEADERS, MAIL, STAGE_NAMES, Arrival, senders
 from accfilter.mail.envelope import client_envelope
 from accfilter.mail.stored import as_sent, subject_of
 from accfilter.verdict import NO_STAGE, UNSCORED, Action, Reason, Verdict
 
-_SEVERITY = {mode: rank for rank, mode in enumerate(Mode)}
-_RECORDED_RECIPIENTS = 100
+Input = TypeVar("Input")
+
 _ADDRESS_LENGTH = 320
-
-
-class Client(NamedTuple):
-    address: str | None
-    name: str | None = None
-    """Its verified name, in the MTA's words, or None if we are not told."""
-    may_log_in: bool = False
-    is_local: bool = False
-    """The `sendmail` command on this host."""
-    is_queued: bool = False
-    """The sender already has its 250."""
-    has_named_recipient: bool = False
-    """We hear of it only at RCPT, so that nothing is gained by refusing its sender."""
-    shows_content: bool = True
-
-
-class Ruling(NamedTuple):
-    """What `enforce` does, and why."""
-
-    action: Action
-    reason: Reason
-    rule: str | None = None
 
 
 class Transaction:
@@ -64,22 +49,19 @@ class Transaction:
         self.judge = judge
         self._protocol = protocol
         self._client = client
-        self._allowance = allowance = judge.around.allowance
+        self._allowance = judge.around.allowance
         self.arrival = Arrival(client_envelope(client.address, client.name))
-        policy = judge.model.table.policy(allowance.budget, allowance.delta)
-        self.reading = Reading(judge.model, policy, self.arrival, judge.settings.all_stages)
+        self.assessment = Assessment(judge, self._allowance, self.arrival, client.shows_content)
+        self.reading = self.assessment.reading
+        self.recipients = Recipients(judge)
         self._is_relayed = client.address in judge.trusted
         self._settled: Ruling | None = None
         """A ruling that needs no reading."""
         self._denied: str | None = None
         self._shield: Ruling | None = None
         self._envelope_refusal: Verdict | None = None
-        self._mode: Mode | None = None
-        self.recipients: dict[str, None] = {}
-        self._refused: list[str] = []
-        self._all_recipients_denied: str | None = None
         self._subject: str | None = None
-        self._reported: set[Action] = set()
+        self._reported: tuple[Action, ...] = ()
 
     def connect(self) -> Verdict | None:
         if self._client.is_local:
@@ -91,11 +73,12 @@ class Transaction:
         if self._allowance.is_shedding and self._settled is None and self._denied is None:
             self._fail(Reason.UNSCORED_OVERLOAD)
         self._read(CONNECT)
-        if self._client.may_log_in or not self._may_refuse_now():
+        ruling = self._ruling()
+        if self._client.may_log_in or not self._may_act_now(ruling):
             return None
-        if self._is_marked(marks.pardoned_network_key):
+        if self._is_marked(senders.pardoned_network_key):
             return None
-        return self.report(self._verdict(self._ruling(), self.judge.mode))
+        return self.report(self._verdict(ruling, self.judge.mode))
 
     def mail(self, helo: str | None, sender: str | None, logged_in: bool = False) -> Verdict | None:
         envelope = self.arrival.envelope
@@ -105,17 +88,38 @@ class Transaction:
         if logged_in:
             self._settled = Ruling(Action.ACCEPT, Reason.LOGGED_IN)
         elif rule := self.judge.allow.for_sender(sender):
-            self._protect(Reason.ALLOW_RULE, rule)
+            self._protect(Ruling(Action.TAG, Reason.ALLOW_RULE, rule))
         else:
             self._denied = self._denied or self.judge.deny.for_sender(sender)
-            if self._denied is None and self._is_marked(marks.pardon_key):
-                self._protect(Reason.CORRECTED)
+            if self._denied is None and self._is_marked(senders.pardon_key):
+                self._protect(Ruling(Action.TAG, Reason.CORRECTED))
         self._read(MAIL)
-        if self._ruling().action in (Action.REJECT, Action.DEFER):
-            self._envelope_refusal = self._verdict(self._ruling(), Mode.ENFORCE)
-        if not self._may_refuse_now():
+        return self.refusal_of_sender()
+
+    def refusal_of_sender(self) -> Verdict | None:
+        ruling = self._ruling()
+        if ruling.action is Action.REJECT or ruling.action is Action.DEFER:
+            self._envelope_refusal = self._verdict(ruling, Mode.ENFORCE)
+        return (
+            self.report(self._verdict(ruling, self.judge.mode))
+            if self._may_act_now(ruling)
+            else None
+        )
+
+    def question(self, stage: int) -> Question | None:
+        """Return what to look up after MAIL or BODY, if anything."""
+        if self.assessment.inquiry is None:
             return None
-        return self.report(self._verdict(self._ruling(), self.judge.mode))
+        self._read(stage)
+        return self.assessment.question(stage) if self._is_up_to_the_model else None
+
+    def informed(self, findings: Findings) -> None:
+        self._guarded(self.assessment.informed, findings)
+
+    @property
+    def client_name(self) -> str | None:
+        inquiry = self.assessment.inquiry
+        return (inquiry and inquiry.client_name) or self.arrival.envelope.client_name
 
     @property
     def expects_to_refuse(self) -> bool:
@@ -128,75 +132,67 @@ class Transaction:
 
     def recipient(self, address: str) -> Verdict | None:
         address = address[-_ADDRESS_LENGTH:]
-        mode = self.judge.mode_for(address)
-        refusal = self._refusal_of(address, mode)
-        if refusal is None:
-            return None
-        if len(self._refused) < _RECORDED_RECIPIENTS and address not in self._refused:
-            self._refused.append(address)
-        return self.report(refusal._replace(recipients=tuple(self._refused)))
+        refusal = self._refusal_of(address, self.judge.mode_for(address))
+        return refusal and self.report(refusal._replace(recipients=self.recipients.refuse(address)))
 
     def recipient_accepted(self, address: str) -> None:
         """Note a recipient that neither we nor the MTA refused. Only those affect the message."""
         address = address[-_ADDRESS_LENGTH:]
-        mode = self.judge.mode_for(address)
-        denied = self.judge.deny.for_recipient(address)
-        if self._mode is None or denied is None:
-            self._all_recipients_denied = denied
-        if self._mode is None or _SEVERITY[mode] < _SEVERITY[self._mode]:
-            self._mode = mode
-        if len(self.recipients) < self.judge.settings.limits.recipients:
-            self.recipients[address] = None
-        if shield := self._recipient_shield(address):
-            self._protect(shield.reason, shield.rule)
+        self.recipients.accept(address)
+        if shield := self.recipients.shield(address):
+            self._protect(shield)
             self._read(MAIL)
 
     @property
     def wants_content(self) -> bool:
         """Whether any more of the message could change the verdict."""
-        return self._settled is None and self.reading.exit is None and not self._is_denied()
+        return self._is_up_to_the_model and self.assessment.wants_content
 
     @property
     def wants_copy(self) -> bool:
-        """Whether the whole message may be needed once it is judged."""
-        may_be_refused = (self._mode or self.judge.mode) is Mode.ENFORCE and (
+        """Whether the whole message may be needed: to verify it, or to keep it."""
+        if self.assessment.is_audited or (self.wants_content and self.assessment.wants_signed_copy):
+            return True
+        may_be_refused = self.recipients.mode is Mode.ENFORCE and (
             self.wants_content or self._ruling().action is Action.REJECT
         )
         return may_be_refused and self.judge.settings.store.quarantine_days > 0
 
     def headers(self, block: bytes) -> None:
+        self._guarded(self._take_header, block)
+        self._read(HEADERS)
+
+    def _take_header(self, block: bytes) -> None:
         self._subject = subject_of(block)[:200]
         if self._is_relayed and self._settled is None:
             # The relay's client is the one to judge, just as in training.
-            envelope, block = as_sent(block, self.judge.trusted)
+            envelope, block, _ = as_sent(block, self.judge.trusted)
             self.arrival.envelope = envelope._replace(sender=self.arrival.envelope.sender)
             self._apply_client_rules(envelope.client_ip)
         self.arrival.header_block = block or b"\n"
-        self._read(HEADERS)
 
     def body(self, piece: bytes) -> None:
-        if self.wants_content:
+        if piece and self.wants_content:
             started = time.perf_counter()
-            try:
-                self.arrival.feed(piece)
-            except Exception:  # noqa: BLE001 - Whatever our bug, the mail must go on.
-                self._fail(Reason.UNSCORED_ERROR)
+            self._guarded(self.arrival.feed, piece)
             self.reading.seconds[BODY] += time.perf_counter() - started
 
     def finish(self, queue_id: str | None = None) -> Verdict:
         """Return the verdict on the whole message. The protocol acts on it and then reports it."""
         self._read(BODY)
+        if self._is_up_to_the_model:
+            self._guarded(self.assessment.conclude, self.recipients.overlay())
         return self.verdict_so_far(queue_id)
 
     def verdict_so_far(self, queue_id: str | None = None) -> Verdict:
-        return self._verdict(self._ruling(), self._mode or self.judge.mode, queue_id)
+        return self._verdict(self._ruling(), self.recipients.mode, queue_id)
 
     def report(self, verdict: Verdict) -> Verdict:
         observer = self.judge.around.observer
         if verdict.action in self._reported:
             observer.amended(verdict)
         else:
-            self._reported.add(verdict.action)
+            self._reported += (verdict.action,)
             observer.decided(verdict)
         return verdict
 
@@ -207,25 +203,31 @@ class Transaction:
             self._denied = self._denied or self.judge.deny.for_client(address)
 
     def _read(self, through: int) -> None:
-        if not self.wants_content or (self._is_relayed and through < HEADERS):
-            return
+        if self.wants_content and not (self._is_relayed and through < HEADERS):
+            self._guarded(self.assessment.advance, through)
+
+    def _guarded(self, step: Callable[[Input], None], given: Input) -> None:
         try:
-            self.reading.advance(through)
+            step(given)
         except Exception:  # noqa: BLE001 - Whatever our bug, the mail must go on.
             self._fail(Reason.UNSCORED_ERROR)
+            self.judge.around.observer.incident(Incident.INTERNAL_ERROR, traceback.format_exc())
 
     def _fail(self, reason: Reason) -> None:
         defers = self.judge.settings.on_failure == "defer"
         self._settled = Ruling(Action.DEFER if defers else Action.ACCEPT, reason)
-        if reason is Reason.UNSCORED_ERROR:
-            self.judge.around.observer.incident(Incident.INTERNAL_ERROR, traceback.format_exc())
 
-    def _protect(self, reason: Reason, rule: str | None = None) -> None:
-        self._shield = self._shield or Ruling(Action.TAG, reason, rule)
+    def _protect(self, shield: Ruling) -> None:
+        self._shield = self._shield or shield
         self.reading.insist()
 
-    def _is_denied(self) -> bool:
-        return self._shield is None and bool(self._denied or self._all_recipients_denied)
+    @property
+    def _denial(self) -> str | None:
+        return None if self._shield else self._denied or self.recipients.denied
+
+    @property
+    def _is_up_to_the_model(self) -> bool:
+        return self._settled is None and self._denial is None
 
     def _is_marked(self, key_of: marks.KeyMaker) -> bool:
         around = self.judge.around
@@ -233,25 +235,16 @@ class Transaction:
             key_of(self.arrival.envelope), around.clock()
         )
 
-    def _may_refuse_now(self) -> bool:
-        action = self._ruling().action
-        if action is Action.DEFER:
-            return True
-        judge = self.judge
-        waits = judge.waits_for_recipient or self._client.has_named_recipient
-        return action is Action.REJECT and judge.mode is Mode.ENFORCE and not waits
-
-    def _recipient_shield(self, address: str) -> Ruling | None:
-        if rule := self.judge.allow.for_recipient(address):
-            return Ruling(Action.TAG, Reason.ALLOW_RULE, rule)
-        if address.lower().partition("@")[0] == "postmaster":  # RFC 5321 4.5.1
-            return Ruling(Action.TAG, Reason.POSTMASTER)
-        return None
+    def _may_act_now(self, ruling: Ruling) -> bool:
+        if ruling.action is not Action.REJECT:
+            return ruling.action is Action.DEFER
+        waits = self.judge.waits_for_recipient or self._client.has_named_recipient
+        return self.judge.mode is Mode.ENFORCE and not waits
 
     def _refusal_of(self, address: str, mode: Mode) -> Verdict | None:
         if self._settled is not None and self._settled.action is Action.DEFER:
             return self._verdict(self._settled, mode)
-        if mode is not Mode.ENFORCE or self._recipient_shield(address):
+        if mode is not Mode.ENFORCE or self.recipients.shield(address):
             return None
         is_exempt = self._settled is not None and self._settled.reason not in UNSCORED
         if is_exempt or self._client.is_queued or self._is_relayed:
@@ -260,13 +253,13 @@ class Transaction:
             return None
         if rule := self.judge.deny.for_recipient(address):
             return self._verdict(Ruling(Action.REJECT, Reason.DENY_RULE, rule), mode)
-        around = self.judge.around
         deferral = self._reason_to_defer()
-        if deferral is not None or self.reading.policy is not self.judge.model.table.idle:
+        if deferral is not None or self._allowance.budget < 1:
+            around = self.judge.around
             key, now = marks.retry_key(self.arrival.envelope.sender or "", address), around.clock()
-            if around.marks.holds(key, now):
+            if around.marks.holds(key, now) and self._denied is None:
                 self.reading.insist()
-                return self._envelope_refusal if self._denied else None
+                return None
             if deferral is not None and len(around.marks) < marks.MAX_MARKS:
                 around.marks.update([(key, now + marks.RETRY_SECONDS)])
                 around.observer.marked(key, now + marks.RETRY_SECONDS)
@@ -291,25 +284,9 @@ class Transaction:
     def _ruling(self) -> Ruling:
         if self._settled is not None:
             return self._settled
-        if self._is_denied():
-            ruling = Ruling(
-                Action.REJECT, Reason.DENY_RULE, self._denied or self._all_recipients_denied
-            )
-        else:
-            ruling = self._model_ruling()
+        rule = self._denial
+        ruling = Ruling(Action.REJECT, Reason.DENY_RULE, rule) if rule else self.assessment.ruling()
         return self._instead_of_refusal(ruling) if ruling.action is Action.REJECT else ruling
-
-    def _model_ruling(self) -> Ruling:
-        exit_taken, is_early = self.reading.exit, self.reading.stage < BODY
-        if exit_taken is None:
-            return Ruling(Action.ACCEPT, Reason.NO_OBJECTION)
-        if exit_taken is Exit.OVER_FLOOR:
-            return Ruling(Action.REJECT, Reason.REFUSAL_FLOOR)
-        if exit_taken is Exit.CLEAR:
-            return Ruling(Action.ACCEPT, Reason.EARLY_HAM if is_early else Reason.HAM)
-        if is_early and self.judge.settings.refuse_under_load:
-            return Ruling(Action.REJECT, Reason.EARLY_SPAM)
-        return Ruling(Action.TAG, Reason.EARLY_SPAM if is_early else Reason.SPAM)
 
     def _instead_of_refusal(self, refusal: Ruling) -> Ruling:
         if self._shield is not None:
@@ -334,9 +311,8 @@ class Transaction:
         action = ruling.action
         if mode is not Mode.ENFORCE and action in (Action.REJECT, Action.TAG):
             action = Action.TAG if mode is Mode.TAG else Action.ACCEPT
-        reading, envelope, model = self.reading, self.arrival.envelope, self.judge.model
+        assessment, reading, envelope = self.assessment, self.reading, self.arrival.envelope
         is_scored = reading.stage >= 0 and self._settled is None
-        acquired = len(reading.features)
         return Verdict(
             id=self.id,
             time=self.judge.around.clock(),
@@ -346,17 +322,19 @@ class Transaction:
             reason=ruling.reason,
             rule=ruling.rule,
             stage=STAGE_NAMES[reading.stage] if is_scored else NO_STAGE,
-            score=round(reading.score, 3) if is_scored else None,
-            cost=model.costs[acquired - 1] if acquired else 0.0,
-            category=None,
+            score=round(assessment.score, 3) if is_scored else None,
+            cost=assessment.cost,
+            category=assessment.category if is_scored else None,
             mode=mode,
             budget=self._allowance.budget,
-            model=model.identity,
+            model=self.judge.model.identity,
             client_ip=envelope.client_ip or self._client.address,
             helo=envelope.helo,
             sender=envelope.sender,
-            recipients=tuple(self.recipients)[:_RECORDED_RECIPIENTS],
+            recipients=self.recipients.recorded(),
             subject=self._subject,
-            stage_seconds=tuple(reading.seconds[:acquired]),
+            stage_seconds=tuple(reading.seconds[: len(reading.features)]),
             queue_id=queue_id and queue_id[:64],
+            evidence=dict(assessment.inquiry.results) if assessment.inquiry else None,
+            is_audited=assessment.is_audited,
         )

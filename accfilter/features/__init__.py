@@ -38,6 +38,8 @@ class Arrival:
     envelope: Envelope
     header_block: bytes = b""
     scanner: BodyScanner | None = None
+    link_domains: tuple[str, ...] = ()
+    """Known once the body's features are."""
 
     def feed(self, piece: bytes) -> None:
         if self.scanner is None:
@@ -52,4 +54,6 @@ def extract(stage: int, arrival: Arrival) -> Features:
         return mail.extract(arrival.envelope)
     if stage == HEADERS:
         return headers.extract(arrival.envelope, arrival.header_block)
-    return body.extract((arrival.scanner or BodyScanner(arrival.header_block)).finish())
+    scanner = arrival.scanner or BodyScanner(arrival.header_block)
+    features, arrival.link_domains = body.extract(scanner.finish())
+    return features

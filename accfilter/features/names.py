@@ -1,10 +1,9 @@
 """Describing host names, domains and other identifiers."""
 
-import functools
 import re
 import string
 
-from publicsuffixlist import PublicSuffixList
+from accfilter.mail.domains import is_aligned, registered_domain
 
 MAX_NAME_LENGTH = 255
 
@@ -13,17 +12,6 @@ _CLASSES = str.maketrans(
 )
 _REPEATS = re.compile(r"(.)(?=\1)")
 _WORD = re.compile(r"[^\W\d_]{2,}")
-
-
-@functools.cache
-def _suffix_list() -> PublicSuffixList:
-    return PublicSuffixList(accept_encoded_idn=False)
-
-
-@functools.lru_cache(maxsize=4096)
-def registered_domain(host: str) -> str:
-    """Return the part of a host name that someone registered, or the name if it has no such part."""
-    return str(_suffix_list().privatesuffix(host) or host)
 
 
 def shape(text: str) -> str:
@@ -52,4 +40,4 @@ def agreement(first: str, second: str) -> str:
         return "missing"
     if first == second:
         return "same"
-    return "related" if registered_domain(first) == registered_domain(second) else "unrelated"
+    return "related" if is_aligned(first, second) else "unrelated"

@@ -3,7 +3,8 @@
 import hashlib
 
 from accfilter import networks
-from accfilter.features.names import MAX_NAME_LENGTH, registered_domain
+from accfilter.features.names import MAX_NAME_LENGTH
+from accfilter.mail.domains import registered_domain
 from accfilter.mail.envelope import Envelope, domain_of
 from accfilter.mail.headers import FieldPicker
 
@@ -24,6 +25,14 @@ def fingerprint(envelope: Envelope) -> int:
     pool = registered_domain(name[-MAX_NAME_LENGTH:]) if name else neighbourhood(envelope)
     sender = f"{sender_domain(envelope)} {pool}".encode("utf-8", "replace")
     return int.from_bytes(hashlib.blake2b(sender, digest_size=8).digest())
+
+
+def pardoned_network_key(envelope: Envelope) -> str:
+    return f"pardon {neighbourhood(envelope)}"
+
+
+def pardon_key(envelope: Envelope) -> str:
+    return f"{pardoned_network_key(envelope)} {(envelope.sender or '').lower()}"
 
 
 def is_list_mail(header_block: bytes) -> bool:

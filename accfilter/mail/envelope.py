@@ -49,6 +49,14 @@ def mailbox_address(path: str) -> str:
     return address
 
 
+def smtp_path(address: str) -> str:
+    """Undo `mailbox_address`."""
+    local_part, at, domain = address.rpartition("@")
+    if re.search(r'[\s"<>(),;:@\\\[\]]', local_part):
+        local_part = '"' + re.sub(r'(["\\])', r"\\\1", local_part) + '"'
+    return re.sub(r"[\r\n\0]", "", f"<{local_part}{at}{domain}>")
+
+
 def domain_of(address: str) -> str:
     """Return an address's domain in lower case, or "" if it has none."""
     _, at, domain = address.rpartition("@")

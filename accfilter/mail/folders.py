@@ -43,6 +43,12 @@ def role_of_maildir_file(name: str) -> Role:
     return Role.NOT_EVIDENCE if "T" in flags or "D" in flags else Role.RECEIVED
 
 
+def is_unread(path: str) -> bool:
+    """Only a Maildir's file names tell."""
+    folder, name = ["", *path.split("/")][-2:]
+    return folder == "new" or (folder == "cur" and "S" not in name.partition(":2,")[2])
+
+
 def role_of_message(stored_block: bytes) -> Role | None:
     """Return the role that a Takeout, Thunderbird or UW export wrote into the message, if any."""
     marks = _MARKS.first(stored_block)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from urllib.parse import unquote_to_bytes
 
 from accfilter.mail import charsets
+from accfilter.mail.envelope import domain_of
 from accfilter.mail.transfer import decode_base64
 
 # Postfix's own limit for one field is 100 kB. Fields beyond this are relayed but not read.
@@ -102,3 +103,10 @@ def name_and_address(value: bytes) -> tuple[str, str]:
     if bare := _BARE_ADDRESS.search(text):
         return (text[: bare.start()] + text[bare.end() :]).strip(' "()'), bare[0].lower()
     return text, ""
+
+
+_FROM = FieldPicker(["from"])
+
+
+def author_domain(block: bytes) -> str:
+    return domain_of(name_and_address(_FROM.first(block).get(b"from", b"")[:512])[1])

@@ -67,9 +67,7 @@ class Finder(ExitStack):
             from accfilter.mail import imap  # noqa: PLC0415 - TLS and imaplib are slow to import.
 
             for name, role, message in imap.fetch(path):
-                with self._scratch_file() as file:
-                    file.write(message)
-                yield Source(name, file.name, role=role)
+                yield self.holding(name, message)._replace(role=role)
             return
         try:
             if path == "-":
@@ -83,6 +81,12 @@ class Finder(ExitStack):
                     yield from self._in_stream(path, stream, Role.RECEIVED)
         except (OSError, EOFError, zlib.error) as error:
             raise _unreadable(getattr(error, "filename", None) or path, error) from None
+
+    def holding(self, name: str, message: bytes) -> Source:
+        """Return a source for a message that has no file of its own."""
+        with self._scratch_file() as file:
+            file.write(message)
+        return Source(name, file.name)
 
     def _in_folder(self, folder: str, role: Role, visited: set[str]) -> Iterator[Source]:
         if (real := os.path.realpath(folder)) in visited:

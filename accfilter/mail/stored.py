@@ -1,6 +1,7 @@
 """A stored message, turned back into the transaction that the wire carried."""
 
 import email.utils
+import hashlib
 import re
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from accfilter.mail.headers import FieldPicker, decode_words, split_message
 from accfilter.mail.received import RECEIVED, find_edge
 from accfilter.mail.transfer import with_lf
 from accfilter.networks import NetworkSet
+from accfilter.verdict import VERDICT_FIELD
 
 _RETURN_PATH = FieldPicker(["return-path"]).pattern
 _MESSAGE_ID = FieldPicker(["message-id"]).pattern
@@ -29,6 +31,10 @@ _MAIL_FIELD = FieldPicker(
         "content-type",
     ]
 ).pattern
+_IDENTITY = FieldPicker(["message-id", "from", "date"])
+_IDENTITY_BYTES = 64 * 1024
+_OUR_VERDICT = FieldPicker([VERDICT_FIELD.lower()])
+_PAIR = re.compile(r"(\w+)=([^\s;]+)")
 _PREAMBLE = re.compile(rb"(?:\xef\xbb\xbf)?\s*+(?:>?From (?!\s*:)[^\n]*\n)*")
 
 
@@ -39,9 +45,25 @@ class StoredMail(NamedTuple):
     body: bytes
     stored_block: bytes
     """Every field, those that our own site added too."""
+    site_block: bytes
+    """The fields above the first outside hop, which only our own site can have written."""
 
     def is_mail(self) -> bool:
         return _MAIL_FIELD.search(self.stored_block) is not None
+
+    def key(self) -> str:
+        """Identify the message, whichever mailbox or program it was saved by."""
+        fields = sorted(_IDENTITY.first(self.header_block).items())
+        text = self.body[:_IDENTITY_BYTES].translate(None, b"> \t\n")[: _IDENTITY_BYTES // 4]
+        return hashlib.blake2b(repr(fields).encode() + text, digest_size=12).hexdigest()
+
+    def our_verdict(self) -> dict[str, str]:
+        """Return what our own header says, if the message passed through accfilter."""
+        value = _OUR_VERDICT.first(self.stored_block).get(VERDICT_FIELD.lower().encode(), b"")
+        return dict(_PAIR.findall(value.decode("latin-1")))
+
+    def verdict_id(self) -> str | None:
+        return self.our_verdict().get("id")
 
     def sent_block(self) -> bytes:
         return _RETURN_PATH.sub(b"", self.header_block)
@@ -79,16 +101,17 @@ def subject_of(header_block: bytes) -> str:
 def recover(data: bytes, trusted: NetworkSet) -> StoredMail:
     """Recover the envelope and content that the first outside client gave us."""
     stored_block, body = split_message(bare_message(data))
-    envelope, header_block = as_sent(stored_block, trusted)
-    return StoredMail(envelope, header_block, body, stored_block)
+    envelope, header_block, site_block = as_sent(stored_block, trusted)
+    return StoredMail(envelope, header_block, body, stored_block, site_block)
 
 
-def as_sent(block: bytes, trusted: NetworkSet) -> tuple[Envelope, bytes]:
-    """Return the outside client's envelope, and `block` less what our own site added."""
+def as_sent(block: bytes, trusted: NetworkSet) -> tuple[Envelope, bytes, bytes]:
+    """Return the outside client's envelope, the fields that it sent, and those that we added."""
     edge = find_edge(block, trusted)
     ours, theirs = block[: edge.offset], block[edge.offset :]
+    site_block = ours
     if _FROM.search(ours):  # Some mail stores sort the fields, which mixes theirs with ours.
-        theirs = RECEIVED.sub(b"", ours) + theirs
+        theirs, site_block = RECEIVED.sub(b"", ours) + theirs, b""
     message_id = _MESSAGE_ID.search(theirs)
     if message_id and any(queue_id in message_id[2] for queue_id in edge.queue_ids):
         # Our own server supplied it, after the point where a live filter looks.
@@ -99,7 +122,11 @@ def as_sent(block: bytes, trusted: NetworkSet) -> tuple[Envelope, bytes]:
     elif noted := _ENVELOPE_FROM.search(ours):
         sender = noted[1]
     if sender is None:
-        return edge.envelope, theirs
+        return edge.envelope, theirs, site_block
     address = mailbox_address(sender[:1024].decode("utf-8", "replace"))
     # Delivery agents write the null sender in either way.
-    return edge.envelope._replace(sender="" if address == "MAILER-DAEMON" else address), theirs
+    return (
+        edge.envelope._replace(sender="" if address == "MAILER-DAEMON" else address),
+        theirs,
+        site_block,
+    )

@@ -3,17 +3,21 @@
 import socket
 import ssl
 from collections import Counter
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from accfilter.config.settings import Settings
 from accfilter.engine.events import Incident
 from accfilter.engine.judge import Judge
 from accfilter.engine.transaction import Transaction
 from accfilter.errors import ConfigError
+from accfilter.evidence.signals import Question
 from accfilter.networks import NetworkSet
 from accfilter.protocols.spool import Spool, SpoolAccount
 from accfilter.store.contract import Item, Shelf
 from accfilter.verdict import Action, Verdict
+
+if TYPE_CHECKING:
+    from accfilter.evidence.investigator import Investigator
 
 
 class Connection(Protocol):
@@ -49,6 +53,7 @@ class Service:
         self.in_flight = 0
         """Messages received whole and not yet answered."""
         self.is_draining = False
+        self.investigator: Investigator | None = None
         self.adopt(judge)
 
     def adopt(self, judge: Judge) -> None:
@@ -63,19 +68,32 @@ class Service:
     def incident(self, kind: Incident, detail: str) -> None:
         self.judge.around.observer.incident(kind, detail)
 
+    async def look_up(
+        self, transaction: Transaction, question: Question, spool: Spool | None = None
+    ) -> None:
+        """Waiting counts as backlog, so a resolver that falls behind gets fewer questions."""
+        if self.investigator is None:  # A reload has just switched look-ups off.
+            return
+        if question.is_signed and spool and spool.size <= transaction.judge.settings.dns.dkim_size:
+            question = question._replace(message=spool.rewound().read())
+        self.in_flight += 1
+        try:
+            transaction.informed(await self.investigator.investigate(question))
+        finally:
+            self.in_flight -= 1
+
     def keep_if_wanted(
         self, transaction: Transaction, verdict: Verdict, spool: Spool | None
     ) -> None:
         storage = transaction.judge.settings.store
-        shelves = [Shelf.QUARANTINE] * (
-            verdict.action is Action.REJECT and storage.quarantine_days > 0
-        )
+        is_quarantined = verdict.action is Action.REJECT and storage.quarantine_days > 0
+        shelves = [Shelf.QUARANTINE] * is_quarantined + [Shelf.SAMPLES] * verdict.is_audited
         if not shelves or spool is None or spool.size > storage.message_size:
             return
         facts = {
             **verdict.as_record(),
-            "recipients": list(transaction.recipients),
-            "client_name": transaction.arrival.envelope.client_name,
+            "recipients": list(transaction.recipients.accepted),
+            "client_name": transaction.client_name,
         }
         message = spool.rewound().read()
         for shelf in shelves:

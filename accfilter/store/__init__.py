@@ -6,6 +6,10 @@ from accfilter.store.contract import Store
 
 def open_store(settings: Settings, create: bool = True) -> Store:
     """Open the configured store. Without `create`, a missing file is an error."""
-    from accfilter.store.sqlite import SqliteStore  # noqa: PLC0415 - Only the one in use is loaded.
+    if settings.store.url is not None:
+        from accfilter.store.redis import RedisStore  # noqa: PLC0415 - Only the one in use is loaded.
+
+        return RedisStore(settings.store.url.get_secret_value())
+    from accfilter.store.sqlite import SqliteStore  # noqa: PLC0415
 
     return SqliteStore(settings.state_dir / "store.sqlite", create)

@@ -36,6 +36,8 @@ class Item(NamedTuple):
 class Store(abc.ABC):
     """Every method raises StoreError if the store cannot be used."""
 
+    name: str
+    """Where it is, fit to show."""
     is_shared = False
     """Whether other hosts may use it too."""
 

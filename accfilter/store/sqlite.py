@@ -31,7 +31,7 @@ _ITEM = "SELECT key, time, size, facts FROM items WHERE shelf = ?"
 
 class SqliteStore(Store):
     def __init__(self, path: Path, create: bool = True) -> None:
-        self._path = path
+        self.name = str(path)
         with self._explained():
             _prepare_file(path, create)
             self._db = sqlite3.connect(path, _WAIT_FOR_LOCK_SECONDS, isolation_level=None)
@@ -42,7 +42,7 @@ class SqliteStore(Store):
                 raise
 
     def _migrate(self) -> None:
-        require_known_format(str(self._path), self._version())
+        require_known_format(self.name, self._version())
         self._db.execute("PRAGMA synchronous = NORMAL")
         if self._version() < FORMAT_VERSION:
             self._db.execute("PRAGMA journal_mode = WAL")  # Searches then never block the daemon.
@@ -62,7 +62,7 @@ class SqliteStore(Store):
         except (sqlite3.Error, OSError, zlib.error) as error:
             cause = getattr(error, "strerror", None) or error
             hint = "; run as the daemon's user" * isinstance(error, PermissionError)
-            raise StoreError(f"cannot use the store {self._path}: {cause}{hint}") from None
+            raise StoreError(f"cannot use the store {self.name}: {cause}{hint}") from None
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:

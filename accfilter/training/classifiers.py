@@ -21,12 +21,18 @@ _INVERSE_REGULARISATION = (15, 15, 80, 160)
 _FEWEST_OF_A_CLASS = 5
 
 
-def fit_stage(stage: int, rows: csr_matrix, is_positive: Mask, weights: Floats) -> Linear:
-    """Fit on the rows with weight, the classes balanced. With too few it learns nothing."""
+def fit_linear(
+    stage: int,
+    rows: csr_matrix,
+    is_positive: Mask,
+    weights: Floats,
+    fewest: int = _FEWEST_OF_A_CLASS,
+) -> tuple[Floats, float]:
+    """Fit weights and a bias, the classes balanced. With too few of either it learns nothing."""
     weights = weights * (np.diff(rows.indptr) > 0)
     for members in (is_positive, ~is_positive):
-        if np.count_nonzero(weights[members]) < _FEWEST_OF_A_CLASS:
-            return Linear(STAGES[stage], np.zeros(rows.shape[1]), 0.0)
+        if np.count_nonzero(weights[members]) < fewest:
+            return np.zeros(rows.shape[1]), 0.0
         weights[members] /= weights[members].sum()
     used = weights > 0
     classifier = LogisticRegression(
@@ -39,12 +45,12 @@ def fit_stage(stage: int, rows: csr_matrix, is_positive: Mask, weights: Floats) 
     )
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         classifier.fit(rows[used], is_positive[used], weights[used] * used.sum() / 2)
-    return Linear(STAGES[stage], classifier.coef_[0], float(classifier.intercept_[0]))
+    return classifier.coef_[0], float(classifier.intercept_[0])
 
 
 def fit_stages(data: Dataset, include: Mask) -> list[Linear]:
     return [
-        fit_stage(stage, rows, data.is_spam, data.weights * include)
+        Linear(STAGES[stage], *fit_linear(stage, rows, data.is_spam, data.weights * include))
         for stage, rows in enumerate(data.matrices)
     ]
 

@@ -4,14 +4,14 @@ import functools
 import os
 import random
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from accfilter.errors import MailboxError
-from accfilter.mail.folders import Role, role_of_message
+from accfilter.mail.folders import Role, is_unread, role_of_message
 from accfilter.mail.sources import Finder, Source, read_index
-from accfilter.mail.stored import recover
+from accfilter.mail.stored import StoredMail, recover
 from accfilter.networks import NetworkSet
 from accfilter.parallel import ordered_map
 from accfilter.training.examples import Example, example_of
@@ -32,6 +32,10 @@ class Labelled(NamedTuple):
     is_spam: bool
     is_whole_account: bool = False
     """Its path was given as both ham and spam, so only the account's own filing tells which."""
+    is_confirmed: bool = False
+    """A person gave the label, so marks left by mail programs do not matter."""
+    category: str = ""
+    user: str = ""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,33 @@ class Mailboxes:
     index_range: slice = field(default_factory=lambda: slice(None))
     trusted: NetworkSet = field(default_factory=NetworkSet)
     max_messages: int = MAX_MESSAGES
+    categories: Sequence[tuple[str, str]] = ()
+    """Pairs of a name and a path, whose mail is ham too."""
+    trusted_servers: Sequence[str] = ()
+    users: Mapping[str, str] = field(default_factory=dict)
+    """Whose each path is."""
+    doubts_our_filing: bool = False
+
+    def remembered(self) -> dict[str, Any]:
+        """Say where the mail is, so that `retrain` can find it from any folder."""
+        return {
+            "ham": list(map(_lasting, self.ham)),
+            "spam": list(map(_lasting, self.spam)),
+            "categories": [(name, _lasting(path)) for name, path in self.categories],
+            "index": self.index and _lasting(self.index),
+            "index_range": (self.index_range.start, self.index_range.stop),
+            "max_messages": self.max_messages,
+            "trusted_servers": self.trusted_servers,
+        }
+
+    @classmethod
+    def recalled(cls, remembered: Mapping[str, Any], trusted: NetworkSet) -> Self:
+        facts = {**remembered, "index_range": slice(*remembered["index_range"])}
+        return cls(**facts, trusted=trusted, doubts_our_filing=True)
+
+
+def _lasting(path: str) -> str:
+    return path if "://" in path else os.path.abspath(path)
 
 
 @dataclass
@@ -49,6 +80,7 @@ class Corpus:
     examples: list[Example] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     """How many files or messages were left out, by reason."""
+    origin: dict[str, Any] | None = None
 
 
 def gather(mailboxes: Mailboxes, progress: Progress = no_progress) -> Corpus:
@@ -65,7 +97,11 @@ def find(finder: Finder, mailboxes: Mailboxes) -> list[Labelled]:
     for is_spam, paths in ((False, mailboxes.ham), (True, mailboxes.spam)):
         for path in dict.fromkeys(paths):
             is_whole_account = os.path.realpath(path) in both
-            labelled += (Labelled(found, is_spam, is_whole_account) for found in finder.find(path))
+            labelled += (
+                Labelled(found, is_spam, is_whole_account, user=mailboxes.users.get(path, ""))
+                for found in finder.find(path)
+            )
+    labelled = _with_categories(finder, labelled, mailboxes.categories)
     # A spam folder may lie inside a ham folder under a name that we do not know.
     spam_places = {
         _place(item.source) for item in labelled if item.is_spam and not item.is_whole_account
@@ -73,8 +109,28 @@ def find(finder: Finder, mailboxes: Mailboxes) -> list[Labelled]:
     return [item for item in labelled if item.is_spam or _place(item.source) not in spam_places]
 
 
+def _with_categories(
+    finder: Finder, labelled: list[Labelled], categories: Sequence[tuple[str, str]]
+) -> list[Labelled]:
+    # Where one folder lies inside another, as in a Maildir, the inner one speaks.
+    outermost_first = sorted(categories, key=lambda pair: len(_lasting(pair[1])))
+    sorted_ham = {
+        _place(found): Labelled(found, False, category=name)
+        for name, path in outermost_first
+        for found in finder.find(path)
+    }
+    if missing := {name for name, _ in categories} - {
+        item.category for item in sorted_ham.values()
+    }:
+        raise MailboxError(f"found no mail for the category {', '.join(sorted(missing))}")
+    if not sorted_ham:
+        return labelled
+    rest = [item for item in labelled if item.is_spam or _place(item.source) not in sorted_ham]
+    return rest + list(sorted_ham.values())
+
+
 def read(labelled: list[Labelled], mailboxes: Mailboxes, progress: Progress) -> Corpus:
-    corpus = Corpus()
+    corpus = Corpus(origin=mailboxes.remembered())
     wanted = []
     for item in labelled:
         # An mbox may be an export whose messages carry their own filing.
@@ -87,7 +143,7 @@ def read(labelled: list[Labelled], mailboxes: Mailboxes, progress: Progress) -> 
         sampled = _sample(wanted, mailboxes.max_messages, progress)
         corpus.skipped["beyond the sample"] = len(wanted) - len(sampled)
         wanted = sampled
-    results = ordered_map(functools.partial(_read_one, mailboxes.trusted), wanted)
+    results = ordered_map(functools.partial(_read_one, mailboxes), wanted)
     for done, result in enumerate(results, 1):
         if isinstance(result, Example):
             corpus.examples.append(result)
@@ -102,10 +158,12 @@ _OTHER_CLASS = "read as the other class"
 
 
 def _place(source: Source) -> tuple[str, tuple[int, int] | None]:
-    return os.path.abspath(source.path), source.span
+    return (source.name if "://" in source.name else os.path.abspath(source.path)), source.span
 
 
 def _unwanted(item: Labelled, role: Role) -> str | None:
+    if item.is_confirmed:
+        return None
     if role is Role.NOT_EVIDENCE:
         return str(role.value)
     if item.is_whole_account:
@@ -113,15 +171,29 @@ def _unwanted(item: Labelled, role: Role) -> str | None:
     return "junk among the ham" if role is Role.JUNK and not item.is_spam else None
 
 
-def _read_one(trusted: NetworkSet, item: Labelled) -> Example | str:
+def _read_one(mailboxes: Mailboxes, item: Labelled) -> Example | str:
     try:
-        mail = recover(item.source.read(), trusted)
+        mail = recover(item.source.read(), mailboxes.trusted)
     except MailboxError as error:
         return f"unreadable ({str(error).rpartition(': ')[2]})"
     if not mail.is_mail():
         return "not mail"
     role = role_of_message(mail.stored_block) or item.source.role
-    return _unwanted(item, role) or example_of(item.source, mail, item.is_spam)
+    if reason := _unwanted(item, role) or (
+        mailboxes.doubts_our_filing and _filed_by_us(item, mail)
+    ):
+        return reason
+    example = example_of(item.source, mail, item.is_spam, mailboxes.trusted_servers)
+    example.category, example.user = item.category, item.user
+    return example
+
+
+def _filed_by_us(item: Labelled, mail: StoredMail) -> str | None:
+    """Our own verdicts are never labels, or a mistake would feed itself."""
+    action = mail.our_verdict().get("action")
+    if item.is_spam:
+        return "tagged by us, and confirmed by nobody" if action == "tag" else None
+    return "delivered by us, and not yet read" if action and is_unread(item.source.path) else None
 
 
 def _arrival_time(item: Labelled) -> float | None:

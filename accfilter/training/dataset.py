@@ -28,7 +28,7 @@ def matrix(stage: Stage, rows: Sequence[Hashed]) -> csr_matrix:
 
 
 class Dataset:
-    def __init__(self, examples: Sequence[Example]) -> None:
+    def __init__(self, examples: Sequence[Example], user_share: float = 1.0) -> None:
         self.examples = examples
         self.is_spam: Mask = np.array([example.is_spam for example in examples], bool)
         self.senders = np.array([example.sender for example in examples], object)
@@ -37,13 +37,33 @@ class Dataset:
             for index, stage in enumerate(STAGES)
         ]
         # One busy list, or one spam run, must not be all that a class looks like.
-        self.weights: Floats = np.array([example.weight for example in examples]) * np.minimum(
+        damping = np.minimum(
             _damped([(example.is_spam, example.sender) for example in examples]),
             _damped([(example.is_spam, example.checksum) for example in examples]),
         )
+        self.is_correction: Mask = np.array([example.is_correction for example in examples], bool)
+        self.weights: Floats = np.where(self.is_correction, 1, damping) * [
+            e.weight for e in examples
+        ]
+        users = np.array([example.user for example in examples], object)
+        for members in (self.is_spam, ~self.is_spam):
+            self.weights[members] = _capped(self.weights[members], users[members], user_share)
 
     def __len__(self) -> int:
         return len(self.examples)
+
+
+def _capped(weights: Floats, users: NDArray[np.object_], share: float) -> Floats:
+    """Scale down any user who weighs more than the share. The site's own mail has no user."""
+    names, user = np.unique(users, return_inverse=True)
+    if len(names) < 2:
+        return weights
+    totals = capped = np.bincount(user, weights)
+    for _ in range(100):
+        capped = np.where(
+            names == "", totals, np.minimum(totals, max(share, 1 / len(names)) * capped.sum())
+        )
+    return np.asarray(weights * (capped / np.maximum(totals, 1e-12))[user])
 
 
 def _damped(keys: Sequence[Hashable]) -> Floats:

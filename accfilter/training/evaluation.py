@@ -83,9 +83,13 @@ def trial(
         raise TrainingError(
             f"a test needs both classes, and has {len(examples) - spam} ham and {spam} spam"
         )
-    judges = [judge_for_stored_mail(model, Settings(all_stages=every)) for every in (False, True)]
+    as_set, in_full = [
+        judge_for_stored_mail(model, Settings(all_stages=every)) for every in (False, True)
+    ]
     results = []
-    for result in ordered_map(functools.partial(_judged, *judges), (e.source for e in examples)):
+    for result in ordered_map(
+        functools.partial(_judged, as_set, in_full), (e.source for e in examples)
+    ):
         results.append(result)
         progress("Testing", len(results), len(examples))
     if trained_on is None:

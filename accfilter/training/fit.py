@@ -8,15 +8,17 @@ from typing import Literal
 import numpy as np
 
 from accfilter.cascade.model import Model
-from accfilter.cascade.search import Floats
+from accfilter.cascade.search import Floats, exits
 from accfilter.errors import TrainingError
 from accfilter.features import BODY, senders
 from accfilter.features.views import WHOLE_CLIENT
 from accfilter.networks import NetworkSet
 from accfilter.training import budgets, folds
+from accfilter.training.categories import TOP_LEVEL, fit_hierarchy
 from accfilter.training.classifiers import BLEND, fit_stages, stage_scores
 from accfilter.training.corpus import Corpus, Progress, no_progress
 from accfilter.training.dataset import Dataset, Mask
+from accfilter.training.evidence_weights import fit_evidence
 from accfilter.training.floors import misfiled, set_floors
 from accfilter.training.levelling import level
 from accfilter.training.report import training_report
@@ -34,12 +36,14 @@ class Recipe:
     """λ for each level of the label hierarchy."""
     ham_tagged: float = 0.001
     is_starter: bool = False
+    user_share: float = 1.0
 
 
 def fit(corpus: Corpus, recipe: Recipe, progress: Progress = no_progress) -> Model:
-    _require_both_classes(corpus)
+    require_both_classes(corpus)
+    _require_known_levels(corpus, recipe)
     examples, warnings = level(corpus.examples)
-    data = Dataset(examples)
+    data = Dataset(examples, recipe.user_share)
     steps = itertools.count(1)
     total = 2 * folds.TIME_FOLDS + folds.STRANGER_FOLDS + 1
 
@@ -61,7 +65,9 @@ def fit(corpus: Corpus, recipe: Recipe, progress: Progress = no_progress) -> Mod
     ham = ~data.is_spam & ~set_aside
     floors = set_floors(data, stranger, ham)
     tag_threshold = min(
-        _tag_threshold(familiar[ham, BODY], recipe.ham_tagged), float(floors.by_view[:, BODY].min())
+        # Corrections are picked for being mistakes, so they are no fair sample of the ham.
+        _tag_threshold(familiar[ham & ~data.is_correction, BODY], recipe.ham_tagged),
+        float(floors.by_view[:, BODY].min()),
     )
     costs = _costs(data, recipe)
     kept = ~set_aside
@@ -73,6 +79,21 @@ def fit(corpus: Corpus, recipe: Recipe, progress: Progress = no_progress) -> Mod
         recipe.delta,
         recipe.sensitivities.get(SPAM_LEVEL, 0.0),
     )
+    acquired, _ = exits(familiar, np.array(table.idle[:2]).T)
+    levels, categories = fit_hierarchy(data, acquired, costs, recipe.sensitivities)
+    evidence = fit_evidence(data, stranger, kept)
+    report = training_report(
+        data, familiar, floors, tag_threshold, set_aside, corpus.skipped, warnings
+    )
+    report |= {
+        "categories": categories,
+        "evidence": dict(evidence[-1].weights),
+        "recipe": {
+            name: getattr(recipe, name)
+            for name in ("costs", "delta", "sensitivities", "ham_tagged")
+        },
+        "mailboxes": None if recipe.is_starter else corpus.origin,
+    }
     ham_examples = list(itertools.compress(examples, ham))
     return Model(
         classifiers=classifiers,
@@ -88,14 +109,14 @@ def fit(corpus: Corpus, recipe: Recipe, progress: Progress = no_progress) -> Mod
             if example.is_list_mail and example.envelope.client_ip
         ),
         ham_senders=frozenset(senders.fingerprint(example.envelope) for example in ham_examples),
-        report=training_report(
-            data, familiar, floors, tag_threshold, set_aside, corpus.skipped, warnings
-        ),
+        levels=levels,
+        evidence=evidence,
+        report=report,
         is_starter=recipe.is_starter,
     )
 
 
-def _require_both_classes(corpus: Corpus) -> None:
+def require_both_classes(corpus: Corpus) -> None:
     spam = sum(example.is_spam for example in corpus.examples)
     counts = {"ham": len(corpus.examples) - spam, "spam": spam}
     missing = [label for label, count in counts.items() if count < FEWEST_OF_A_CLASS]
@@ -108,8 +129,18 @@ def _require_both_classes(corpus: Corpus) -> None:
         )
 
 
+def _require_known_levels(corpus: Corpus, recipe: Recipe) -> None:
+    paths = {example.category for example in corpus.examples} - {""}
+    parents = {path[:end] for path in paths for end, mark in enumerate(path) if mark == "/"}
+    known = [SPAM_LEVEL, TOP_LEVEL, *sorted(parents)]
+    if unknown := set(recipe.sensitivities) - set(known):
+        raise TrainingError(
+            f"--lambda: no level {min(unknown)!r}; the levels are {', '.join(known)}"
+        )
+
+
 def _tag_threshold(ham_scores: Floats, share: float) -> float:
-    return max(float(np.quantile(ham_scores, 1 - share)), 0.0) + 1e-6
+    return max(float(np.quantile(ham_scores, 1 - share)) if len(ham_scores) else 0.0, 0.0) + 1e-6
 
 
 def _costs(data: Dataset, recipe: Recipe) -> Sequence[float]:

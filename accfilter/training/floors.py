@@ -35,7 +35,8 @@ def misfiled(data: Dataset, scores: Floats, known: Mask) -> Mask:
     """Add to `known` the ham that is plainly spam by its out-of-fold score.
 
     One such message would lift the floors out of reach. Only a small share can be set aside, and
-    none from a sender who writes regularly and never spams: that is what a floor must protect.
+    none from a sender who writes regularly and never spams: that is what a floor must protect. Nor
+    is a person's correction ever doubted.
     """
     keys = [(example.sender, example.domain) for example in data.examples]
     counts = Counter(zip(keys, data.is_spam.tolist(), strict=True))
@@ -43,7 +44,9 @@ def misfiled(data: Dataset, scores: Floats, known: Mask) -> Mask:
         [counts[key, False] >= _REGULAR_SENDER and not counts[key, True] for key in keys]
     )
     bar = max(_PLAINLY_SPAM, float(np.quantile(scores[data.is_spam], 0.05)))
-    candidates = np.flatnonzero(~data.is_spam & ~known & ~is_regular & (scores > bar))
+    candidates = np.flatnonzero(
+        ~data.is_spam & ~known & ~is_regular & ~data.is_correction & (scores > bar)
+    )
     room = int(np.ceil(_MOST_MISFILED * (~data.is_spam).sum()) - known.sum())
     found = known.copy()
     found[candidates[np.argsort(-scores[candidates])][:room]] = True

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from accfilter.cascade.search import Floats
 from accfilter.features import CONNECT, MAIL, STAGES, Arrival, extract
 from accfilter.features.hashing import hashed
-from accfilter.features.names import registered_domain
 from accfilter.features.views import VIEWS, seen_through
+from accfilter.mail.domains import registered_domain
 from accfilter.training.classifiers import fit_stages, margins
 from accfilter.training.dataset import Dataset, Mask, matrix
 from accfilter.training.examples import Example

@@ -97,7 +97,9 @@ def _matched_in_time(examples: list[Example], warnings: list[str]) -> list[Examp
             )
     return [
         dataclasses.replace(example, weight=0.0)
-        if example.arrived and abs(example.arrived - middle) > limits[example.is_spam]
+        if example.arrived
+        and not example.is_correction
+        and abs(example.arrived - middle) > limits[example.is_spam]
         else example
         for example in examples
     ]

@@ -8,6 +8,8 @@ from accfilter.mail.transfer import with_lf
 from accfilter.protocols.service import Service
 from accfilter.protocols.spool import Spool
 
+_MOST_FORGED = 100_000
+
 
 class Content:
     def __init__(self, service: Service, transaction: Transaction, space: bytes) -> None:
@@ -18,15 +20,19 @@ class Content:
         self._lines: list[bytes] | None = []
         self._size = 0
         self._is_whole = True
-        self.our_names = dict.fromkeys(stamp.our_names(transaction.judge.settings.flag_header), 0)
-        """How many fields it has under each name that we may have to remove."""
+        self._reserved = stamp.reserved(transaction.judge.settings)
+        self._counts: dict[bytes, int] = {}
+        self.forged: list[tuple[bytes, int]] = []
+        """Fields that only we may write, each with its number among those of its name."""
         self.spool: Spool | None = None
         """A copy, if one is wanted and there is room for it."""
 
     def field(self, data: bytes) -> None:
         name, _, value = data.partition(b"\0")
-        if (lowered := name.lower()) in self.our_names:
-            self.our_names[lowered] += 1
+        if (lowered := name.lower()) in self._reserved.names:
+            number = self._counts[lowered] = self._counts.get(lowered, 0) + 1
+            if self._reserved.covers(lowered, value) and len(self.forged) < _MOST_FORGED:
+                self.forged.append((lowered, number))
         if self._size < MAX_BLOCK_BYTES and self._lines is not None:
             self._lines.append(name + self._colon + value.removesuffix(b"\0"))
             self._size += len(data)

@@ -11,8 +11,10 @@ from typing import ClassVar
 
 from accfilter import networks
 from accfilter.engine import stamp
+from accfilter.engine.client import Client
 from accfilter.engine.events import Incident
-from accfilter.engine.transaction import Client, Transaction
+from accfilter.engine.transaction import Transaction
+from accfilter.features import BODY, MAIL
 from accfilter.mail.envelope import mailbox_address
 from accfilter.protocols.milter import codec
 from accfilter.protocols.milter.content import Content
@@ -135,7 +137,27 @@ class MilterDialogue(Dialogue):
         sender = mailbox_address(codec.first_string(payload))
         logged_in = bool(self._macros_of(codec.MAIL).get("auth_authen"))
         self._transaction = transaction
-        return self._unless_refused(transaction.mail(self._helo, sender, logged_in))
+        if refusal := transaction.mail(self._helo, sender, logged_in):
+            return self._unless_refused(refusal)
+        return self._once_informed(
+            MAIL, lambda: self._unless_refused(transaction.refusal_of_sender())
+        )
+
+    def _once_informed(self, stage: int, answer: Callable[[], bytes]) -> bytes | None:
+        """Answer now, or when the stage's look-ups are back."""
+        transaction = self._current()
+        question = transaction.question(stage)
+        if question is None:
+            return answer() if stage == BODY else None
+
+        async def later() -> bytes:
+            await self._service.look_up(
+                transaction, question, self._content.spool if self._content else None
+            )
+            return answer()
+
+        self.pending = later()
+        return None
 
     def _unless_refused(self, refusal: Verdict | None) -> bytes:
         if refusal is not None:
@@ -169,7 +191,7 @@ class MilterDialogue(Dialogue):
 
     def _end(self, payload: bytes) -> bytes | None:
         self._message().body(payload)
-        return self._conclude()
+        return self._once_informed(BODY, self._conclude)
 
     def _conclude(self) -> bytes:
         transaction, content = self._current(), self._message()
@@ -184,13 +206,13 @@ class MilterDialogue(Dialogue):
         settings, allowed = self._current().judge.settings, self._options.actions
         edits: list[bytes] = []
         if allowed & codec.MAY_CHANGE_FIELDS:
-            for name in stamp.names_to_remove(verdict, settings.flag_header):
-                # From the last one up, since each removal renumbers those below it.
-                numbers = range(content.our_names[name], 0, -1)
-                edits += (codec.delete_field(name.decode(), number) for number in numbers)
+            names = stamp.reserved(settings, verdict).names
+            # From the last one up, since each removal renumbers those below it.
+            doomed = (field for field in reversed(content.forged) if field[0] in names)
+            edits += (codec.delete_field(name.decode(), number) for name, number in doomed)
         if allowed & codec.MAY_ADD_FIELDS:
             space = " " if self._options.flags & codec.KEEPS_LEADING_SPACE else ""
-            fields = stamp.fields_to_add(verdict, settings)
+            fields = stamp.fields_to_add(self._current(), verdict)
             edits += (codec.insert_field(name, space + value) for name, value in reversed(fields))
         if allowed & codec.MAY_HOLD and settings.hold_spam and verdict.action is Action.TAG:
             edits.append(codec.packet(codec.HOLD, codec.strings(f"spam, id {verdict.id}")))

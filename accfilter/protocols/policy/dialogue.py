@@ -12,8 +12,11 @@ from dataclasses import dataclass, field
 
 from accfilter import networks
 from accfilter.engine import stamp
+from accfilter.engine.client import Client
 from accfilter.engine.events import Incident
-from accfilter.engine.transaction import Client, Transaction
+from accfilter.engine.transaction import Transaction
+from accfilter.evidence.signals import Question
+from accfilter.features import MAIL
 from accfilter.protocols.policy import codec
 from accfilter.protocols.service import Service
 from accfilter.protocols.shell import Dialogue
@@ -70,7 +73,22 @@ class PolicyDialogue(Dialogue):
         state = request.get("protocol_state", "").upper()
         if state not in _BEFORE_MAIL + _FROM_MAIL_ON:
             return NO_OBJECTION
-        return _answer(self._case(request, state), request, state)
+        case = self._case(request, state)
+        if (
+            state in _FROM_MAIL_ON
+            and not case.refusal
+            and (question := case.transaction.question(MAIL))
+        ):
+            self.pending = self._informed_answer(case, question, request, state)
+            return NO_OBJECTION
+        return _answer(case, request, state)
+
+    async def _informed_answer(
+        self, case: Case, question: Question, request: Mapping[str, str], state: str
+    ) -> bytes:
+        await self._service.look_up(case.transaction, question)
+        case.refusal = case.transaction.refusal_of_sender()
+        return codec.encode({"action": _answer(case, request, state)})
 
     def _case(self, request: Mapping[str, str], state: str) -> Case:
         cases, now = self._cases, self._service.judge.around.clock()
@@ -116,7 +134,7 @@ def _answer(case: Case, request: Mapping[str, str], state: str) -> str:
     transaction.report(verdict)
     if verdict.is_refusal:
         return stamp.refusal_reply(verdict)
-    fields = stamp.fields_to_add(verdict, transaction.judge.settings)
+    fields = stamp.fields_to_add(transaction, verdict)
     if case.has_header or not fields or state == "END-OF-MESSAGE":
         return NO_OBJECTION
     case.has_header = True

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple, Self
 
 from accfilter.addresses import Address
-from accfilter.mail.envelope import Envelope
+from accfilter.mail.envelope import Envelope, smtp_path
 
 _STAGE = re.compile(r"\bstage[ =](\w+)")
 _ACTION = re.compile(r"\baction=(\w+)")
@@ -47,7 +47,4 @@ def client_port() -> int:
 
 def sender_path(envelope: Envelope) -> str:
     """Return the argument of MAIL FROM. SMTP has no way to say that the sender is unknown."""
-    local_part, at, domain = (envelope.sender or "").rpartition("@")
-    if re.search(r'[\s"<>(),;:@\\\[\]]', local_part):
-        local_part = '"' + re.sub(r'(["\\])', r"\\\1", local_part) + '"'
-    return re.sub(r"[\r\n\0]", "", f"<{local_part}{at}{domain}>")
+    return smtp_path(envelope.sender or "")

@@ -4,12 +4,12 @@ import asyncio
 import re
 from collections.abc import Iterator
 
-from accfilter.engine.stamp import VERDICT_FIELD
 from accfilter.mail.headers import FIELD_VALUE
 from accfilter.mail.stored import StoredMail
 from accfilter.protocols.milter import codec
 from accfilter.protocols.replay.answer import Answer, Target, client_port, sender_path
 from accfilter.protocols.replay.stream import connected
+from accfilter.verdict import VERDICT_FIELD
 
 OFFER = codec.options(codec.Options(codec.VERSION, 0x1FF, 0x1FFFFF))
 

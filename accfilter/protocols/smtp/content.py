@@ -4,8 +4,10 @@ import asyncio
 
 from accfilter.engine.events import Incident
 from accfilter.engine.transaction import Transaction
+from accfilter.features import BODY
 from accfilter.mail.headers import MAX_BLOCK_BYTES, split_message
 from accfilter.mail.stored import bare_message
+from accfilter.protocols.service import Service
 from accfilter.protocols.smtp.connection import SmtpConnection
 from accfilter.protocols.smtp.data import BLOCK_BYTES, DataDecoder
 from accfilter.protocols.spool import Spool
@@ -41,7 +43,9 @@ async def receive(connection: SmtpConnection, spool: Spool) -> str | None:
             return failure
 
 
-async def judge(transaction: Transaction, spool: Spool, queue_id: str | None) -> Verdict:
+async def judge(
+    service: Service, transaction: Transaction, spool: Spool, queue_id: str | None
+) -> Verdict:
     file = spool.rewound()
     start = file.read(2 * MAX_BLOCK_BYTES)
     if start.endswith(b"\r"):
@@ -52,4 +56,6 @@ async def judge(transaction: Transaction, spool: Spool, queue_id: str | None) ->
     while transaction.wants_content and (piece := file.read(BLOCK_BYTES)):
         await asyncio.sleep(0)  # A large message must not hold up the others.
         transaction.body(piece)
+    if question := transaction.question(BODY):
+        await service.look_up(transaction, question, spool)
     return transaction.finish(queue_id)

@@ -5,9 +5,12 @@ bare LF becomes CRLF, and so does a bare CR before a lone dot; every such dot is
 any other. No other byte changes.
 """
 
+import io
 import re
 from collections.abc import Iterator, Sequence
 from typing import IO
+
+from accfilter.engine.stamp import Reserved
 
 BLOCK_BYTES = 64 * 1024
 
@@ -63,8 +66,15 @@ def stuffed(pieces: Iterator[bytes]) -> Iterator[bytes]:
     yield previous + (b".\r\n" if at_line_start else _END)
 
 
+def _peeked(message: IO[bytes]) -> bytes:
+    """Return what follows, since a field's value may go on in the next lines."""
+    following = message.read(1024)
+    message.seek(-len(following), io.SEEK_CUR)
+    return following
+
+
 def with_our_fields(
-    message: IO[bytes], added: Sequence[tuple[str, str]], removed: frozenset[bytes]
+    message: IO[bytes], added: Sequence[tuple[str, str]], removed: Reserved
 ) -> Iterator[bytes]:
     """Yield a message with fields added at the top and others removed, however long its header."""
     ours = "".join(f"{name}: {value}\r\n" for name, value in added).encode()
@@ -82,7 +92,9 @@ def with_our_fields(
                 # A message with no header must not become a continuation of ours.
                 kept += b"\r\n" * (is_first and bool(ours) and line[0] in b" \t") + line
                 break
-            is_dropping = name[1].lower() in removed
+            is_dropping = name[1].lower() in removed.names and removed.covers(
+                name[1].lower(), line[name.end() :] + _peeked(message)
+            )
         if not is_dropping:
             kept += line
         if len(kept) > BLOCK_BYTES:

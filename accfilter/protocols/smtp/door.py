@@ -6,7 +6,8 @@ from typing import cast
 
 from accfilter.addresses import socket_end
 from accfilter.engine import stamp
-from accfilter.engine.transaction import Client, Transaction
+from accfilter.engine.client import Client
+from accfilter.engine.transaction import Transaction
 from accfilter.protocols.service import Service
 from accfilter.protocols.smtp.repeats import RecentRefusals
 from accfilter.protocols.smtp.session import PROTOCOL, ProxySession

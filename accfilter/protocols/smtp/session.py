@@ -13,8 +13,10 @@ from aiosmtpd.proxy_protocol import get_proxy
 from accfilter import networks
 from accfilter.addresses import socket_end
 from accfilter.engine import stamp
+from accfilter.engine.client import Client
 from accfilter.engine.events import Incident
-from accfilter.engine.transaction import Client, Transaction
+from accfilter.engine.transaction import Transaction
+from accfilter.features import MAIL
 from accfilter.protocols.service import Service
 from accfilter.protocols.smtp import content, syntax
 from accfilter.protocols.smtp.client import PeerError, Reply
@@ -203,7 +205,7 @@ class ProxySession(SmtpConnection):
         if size and self.may_fail_permanently and int(size[1]) > self.limits.message_size:
             self.say(content.TOO_LARGE)
             return
-        transaction, refusal = self._begin(syntax.address_in(arg))
+        transaction, refusal = await self._begin(syntax.address_in(arg))
         if refusal is not None:
             self._forwarded = {}
             self.say(stamp.refusal_reply(refusal))
@@ -217,11 +219,11 @@ class ProxySession(SmtpConnection):
             self._end_transaction()
         self.say(reply.text)
 
-    def _begin(self, sender: str) -> tuple[Transaction, Verdict | None]:
+    async def _begin(self, sender: str) -> tuple[Transaction, Verdict | None]:
         forwarded, helo = self._forwarded, self._helo
         transaction, self._opening = self._opening, None
         if transaction is not None:
-            return transaction, transaction.mail(helo, sender)
+            return transaction, await self._judge_sender(transaction, helo, sender)
         client = Client(self._client[0], self._client_name)
         if not self._is_front:
             if not forwarded:
@@ -238,10 +240,21 @@ class ProxySession(SmtpConnection):
         transaction = Transaction(self.service.judge, PROTOCOL, client)
         repeat_key = (client.address, syntax.known(forwarded, "PORT"), sender)
         refusal = self._repeats.get(repeat_key, transaction.judge)
-        refusal = refusal or transaction.connect() or transaction.mail(helo, sender)
+        refusal = (
+            refusal or transaction.connect() or await self._judge_sender(transaction, helo, sender)
+        )
         if refusal is not None and repeat_key[1] is not None:
             self._repeats.put(repeat_key, transaction.judge, refusal)
         return transaction, refusal
+
+    async def _judge_sender(
+        self, transaction: Transaction, helo: str | None, sender: str
+    ) -> Verdict | None:
+        refusal = transaction.mail(helo, sender)
+        if refusal is None and (question := transaction.question(MAIL)):
+            await self.service.look_up(transaction, question)
+            return transaction.refusal_of_sender()
+        return refusal
 
     async def smtp_RCPT(self, arg: str | None) -> None:
         if self._transaction is None:
@@ -293,12 +306,12 @@ class ProxySession(SmtpConnection):
         self.service.in_flight += 1
         try:
             queue_id = syntax.known(self._forwarded, "IDENT")
-            verdict = await content.judge(transaction, spool, queue_id)
+            verdict = await content.judge(self.service, transaction, spool, queue_id)
             self.service.keep_if_wanted(transaction, verdict, spool)
             if verdict.is_refusal:
                 return stamp.refusal_reply(transaction.report(verdict))
-            added = stamp.fields_to_add(verdict, transaction.judge.settings)
-            removed = stamp.names_to_remove(verdict, transaction.judge.settings.flag_header)
+            added = stamp.fields_to_add(transaction, verdict)
+            removed = stamp.reserved(transaction.judge.settings, verdict)
             try:
                 reply = await relay.deliver(with_our_fields(spool.rewound(), added, removed))
             except PeerError as error:
@@ -349,7 +362,7 @@ class ProxySession(SmtpConnection):
         settings, address = self._transaction.judge.settings, self._client[0]
         literal = f"[{syntax.address_attribute(address)}]"
         helo = (self._helo or literal) if self._is_front else self.hostname
-        name = self._transaction.arrival.envelope.client_name if self._is_front else None
+        name = self._transaction.client_name if self._is_front else None
         relay = Relay(settings, Origin(self._client, self._server, name, helo))
         if self._relay is None or self._relay.key != relay.key:
             if self._relay is not None:

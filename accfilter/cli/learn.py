@@ -1,0 +1,85 @@
+"""`accfilter learn`"""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+import click
+
+from accfilter import dropbox
+from accfilter.cli import options, output
+from accfilter.errors import MailboxError
+from accfilter.mail.sources import Finder
+from accfilter.mail.stored import recover
+from accfilter.networks import NetworkSet
+
+
+@click.command("learn")
+@click.option("--spam", is_flag=True, help="It is spam.")
+@click.option(
+    "--ham", is_flag=True, help="It is ham. Its sender is no longer refused from that network."
+)
+@click.option("--forget", is_flag=True, help="Withdraw an earlier correction.")
+@click.option("--user", default="", metavar="NAME", help="Whose word it is, to cap their weight.")
+@click.option("--spool", type=options.FILE, metavar="DIR", help="Leave it there for the daemon.")
+@options.model
+@options.site
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+def command(
+    paths: Sequence[str],
+    user: str,
+    spool: Path | None,
+    model: str | None,
+    config: Path | None,
+    state_dir: str | None,
+    **labels: bool,
+) -> None:
+    """Correct a mistake. The next `retrain` learns from it.
+
+    With no PATH, it reads a message from standard input.
+    """
+    if sum(labels.values()) != 1:
+        raise click.UsageError("give one of --spam, --ham and --forget")
+    label: Literal["ham", "spam", "forget"] = (
+        "ham" if labels["ham"] else "spam" if labels["spam"] else "forget"
+    )
+    if spool is None:
+        settings = options.settings_from(config, state_dir=state_dir, model=model)
+        if not os.access(settings.state_dir, os.W_OK):
+            spool = settings.learning.spool
+    count = 0
+    if spool is not None:
+        for message in _messages(paths):
+            dropbox.drop(spool, dropbox.Dropped(label, user, message))
+            count += 1
+        output.say(f"Left {count} for the daemon in {spool}.")
+        return
+    from accfilter.cascade import modelfile
+    from accfilter.store import open_store
+    from accfilter.store.corrections import correct
+
+    trusted = NetworkSet([*modelfile.load(settings.model).trusted.networks, *settings.trusted])
+    with open_store(settings) as store:
+        for message in _messages(paths):
+            item = correct(store, message, label, user, trusted)
+            count += 1
+            if item and label == "ham" and not item.facts["pardon"]:
+                output.note(
+                    "A message has no Return-Path, so its sender cannot be spared until you retrain."
+                )
+        done = f"Forgot {count}" if label == "forget" else f"Recorded {count} as {label}"
+        output.say(f"{done} in {store.name}.")
+
+
+def _messages(paths: Sequence[str]) -> Iterator[bytes]:
+    is_any = False
+    with Finder() as finder:
+        for source in [source for path in paths or ["-"] for source in finder.find(path)]:
+            if recover(message := source.read(), NetworkSet()).is_mail():
+                is_any = True
+                yield message
+            else:
+                output.note(f"Skipped {source.name}: not mail")
+    if not is_any:
+        raise MailboxError("found no mail to learn from")

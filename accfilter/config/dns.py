@@ -1,0 +1,126 @@
+"""The settings for DNS evidence."""
+
+import re
+import socket
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, PlainValidator, SecretStr, model_validator
+
+from accfilter import networks
+from accfilter.addresses import Address
+from accfilter.config import values
+from accfilter.config.section import Section, setting
+from accfilter.config.values import Count, Positive
+
+LARGEST_PRIOR = 5
+DEFAULT_PRIORS = {
+    "rdns=fail": 1.0,
+    "sender_domain=missing": 2.0,
+    "spf=pass": -0.3,
+    "spf=softfail": 0.5,
+    "spf=fail": 1.5,
+    "dkim=aligned": -0.5,
+    "dkim=fail": 0.3,
+    "dmarc=fail": 2.0,
+    "block=listed": 3.0,
+    "allow=listed": -1.5,
+    "links=listed": 3.0,
+}
+_SIGNAL = re.compile(
+    r"rdns=(pass|fail)|sender_domain=(exists|missing)|dkim=(aligned|pass|fail|none)"
+    r"|spf=(pass|fail|softfail|neutral|none|permerror|forwarded)|dmarc=(pass|fail|none)"
+    r"|(block|allow|links)(:[\w-]+)?=(not_)?listed"
+)
+
+
+def _resolver(value: Any) -> Address | str:
+    text = str(value).strip()
+    if text == "system":
+        return text
+    if address := networks.canonical(text.strip("[]")):
+        return Address(address, 53)
+    host, _, port = text.rpartition(":")
+    if networks.canonical(host.strip("[]")) and port.isdigit():
+        return Address.parse(text)
+    raise ValueError(f"{text!r} is not 'system', or an address such as 127.0.0.1 or 127.0.0.1:5353")
+
+
+def _list_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9_-]{1,32}", name):
+        raise ValueError(
+            "a list needs a short name of its own, such as 'zen', with its zone under it"
+        )
+    return name
+
+
+def _zone(zone: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[\w-]+(\.[\w-]+)+\.?", zone.get_secret_value(), re.ASCII):
+        raise ValueError("it is not a DNS zone, such as list.example.org")
+    return zone
+
+
+def _signal(signal: str) -> str:
+    if not _SIGNAL.fullmatch(signal):
+        raise ValueError(f"{signal!r} is not a signal, such as spf=fail or block:zen=listed")
+    return signal
+
+
+class DnsList(Section):
+    zone: Annotated[SecretStr, AfterValidator(_zone)] = setting(..., "With your key in it, if any.")
+    kind: Literal["block", "allow", "links"] = setting(
+        "block", "A `block` or `allow` list of clients, or a list of the domains in `links`."
+    )
+    codes: values.Networks = setting(
+        (), "The answers that mean listed. By default, any that is not an error code."
+    )
+    test_point: str | None = setting(
+        None, "An entry that is always listed, if not the standard one, or `none`."
+    )
+
+    @model_validator(mode="after")
+    def _usable_test_point(self) -> Self:
+        point = self.test_point
+        if self.kind != "links" and point and point != "none" and not networks.pack(point):
+            raise ValueError("test_point must be an address, or none")
+        return self
+
+
+class Dns(Section):
+    resolver: Annotated[Address | Literal["system"], PlainValidator(_resolver)] | None = setting(
+        None, "`system`, or a resolver's address. Until it is set, nothing is looked up."
+    )
+    lists: dict[Annotated[str, AfterValidator(_list_name)], DnsList] = setting(
+        {}, "Lists, each under a name of your choice."
+    )
+    deadline_seconds: Annotated[float, Field(gt=0, le=10)] = setting(
+        2, "For all the look-ups of one step."
+    )
+    cost: Annotated[float, Field(gt=0, le=0.9)] = setting(
+        0.5, "The look-ups' share of the cost of a whole message."
+    )
+    priors: dict[
+        Annotated[str, AfterValidator(_signal)],
+        Annotated[float, Field(ge=-LARGEST_PRIOR, le=LARGEST_PRIOR)],
+    ] = setting({}, "Log-odds for signals that the model has no weight for, to replace ours.")
+    prior_cap: Annotated[float, Field(ge=0, le=2 * LARGEST_PRIOR)] = setting(
+        5, "The most that all priors together may move a score."
+    )
+    add_results: bool = setting(False, "Add an Authentication-Results header.")
+    authserv_id: values.HostName | None = setting(
+        None, "Our name in that header. By default, `accfilter.` and the host's name."
+    )
+    cache_size: Count = setting(20_000, "Answers kept by one worker.")
+    probe_seconds: Positive = setting(300, "How often lists are probed at their test points.")
+    dkim_size: values.Size = setting(
+        1024 * 1024, "The largest message whose signatures are checked."
+    )
+
+    @property
+    def results_server(self) -> str:
+        return (self.authserv_id or f"accfilter.{socket.gethostname()}").lower()
+
+    @model_validator(mode="after")
+    def _has_resolver(self) -> Self:
+        if self.resolver is None and (self.lists or self.add_results):
+            raise ValueError("lists and add_results need a resolver; set dns.resolver")
+        return self

@@ -1,0 +1,186 @@
+"""What the model makes of one message: the cascade, its look-ups, adaptation and the category.
+
+Rules, modes and everything else that may spare a message are the transaction's business.
+"""
+
+import random
+import re
+
+from accfilter.cascade.overlay import Overlay
+from accfilter.engine.inquiry import Inquiry
+from accfilter.engine.judge import Allowance, Judge
+from accfilter.engine.reading import Exit, Reading
+from accfilter.engine.ruling import Ruling
+from accfilter.engine.sorting import Sorting
+from accfilter.evidence import recorded
+from accfilter.evidence.signals import Findings, Question
+from accfilter.features import BODY, MAIL, Arrival
+from accfilter.mail.headers import author_domain
+from accfilter.verdict import Action, Reason
+
+_SIGNATURE = re.compile(rb"\ndkim-signature[ \t]*:", re.IGNORECASE)
+_MOST_LINKS_LOOKED_UP = 5
+_NO_OBJECTION = Ruling(Action.ACCEPT, Reason.NO_OBJECTION)
+_OVER_FLOOR = Ruling(Action.REJECT, Reason.REFUSAL_FLOOR)
+
+
+class Assessment:
+    __slots__ = (
+        "_judge",
+        "_shows_content",
+        "_sorting",
+        "_sorts",
+        "inquiry",
+        "is_audited",
+        "reading",
+    )
+
+    def __init__(
+        self, judge: Judge, allowance: Allowance, arrival: Arrival, shows_content: bool
+    ) -> None:
+        model, settings, budget = judge.model, judge.settings, allowance.budget
+        self._judge = judge
+        self._shows_content = shows_content
+        self._sorts = shows_content and budget >= 1 and bool(model.levels)
+        self._sorting: Sorting | None = None
+        self.is_audited = False
+        self.inquiry = Inquiry(model, settings.dns, budget) if settings.dns.resolver else None
+        if self.inquiry is not None:
+            budget = self.inquiry.free_budget(budget)
+        policy = model.table.policy(budget, allowance.delta)
+        self.reading = Reading(model, policy, arrival, settings.all_stages)
+
+    @property
+    def wants_content(self) -> bool:
+        return self.reading.exit is None or (
+            self._sorting is not None and not self._sorting.is_done
+        )
+
+    def advance(self, through: int) -> None:
+        reading = self.reading
+        if reading.exit is None:
+            reading.advance(through)
+            if self._audits():
+                reading.advance(through)
+        if reading.exit is Exit.CLEAR and self._sorts and reading.stage < BODY:
+            self._sort(through)
+
+    def _audits(self) -> bool:
+        """Let a few early refusals run on, to see whether the whole message bears them out."""
+        reading, share = self.reading, self._judge.settings.learning.audit_share
+        is_early_refusal = reading.exit is Exit.OVER_FLOOR and reading.stage < BODY
+        if not (is_early_refusal and self._shows_content and random.random() < share):
+            return False
+        self.is_audited = True
+        reading.insist()
+        return True
+
+    def _sort(self, through: int) -> None:
+        self._sorting = self._sorting or Sorting()
+        self._sorting.advance(self.reading, through)
+
+    @property
+    def wants_signed_copy(self) -> bool:
+        inquiry = self.inquiry
+        may_look_up = inquiry is not None and inquiry.share > 0 and self.reading.exit is None
+        return may_look_up and _SIGNATURE.search(self.reading.arrival.header_block) is not None
+
+    def question(self, stage: int) -> Question | None:
+        """Return the look-ups to make after the stage, which are then counted as made."""
+        inquiry, reading = self.inquiry, self.reading
+        if inquiry is None or reading.stage != stage or stage <= inquiry.considered:
+            return None
+        inquiry.considered = stage
+        if not self._is_worth_asking(inquiry, stage):
+            return None
+        arrival = reading.arrival
+        question = Question(arrival.envelope, inquiry.steps == 0, stage == BODY, inquiry.results)
+        inquiry.steps = 1 + (stage == BODY)
+        if stage == MAIL:
+            return question
+        return question._replace(
+            author_domain=author_domain(arrival.header_block),
+            link_domains=arrival.link_domains[:_MOST_LINKS_LOOKED_UP],
+            is_signed=_SIGNATURE.search(arrival.header_block) is not None,
+        )
+
+    def _is_worth_asking(self, inquiry: Inquiry, stage: int) -> bool:
+        reading, judge = self.reading, self._judge
+        is_decided = reading.exit is Exit.OVER_FLOOR if stage == BODY else reading.exit is not None
+        if is_decided and not judge.settings.all_stages:
+            return False
+        if inquiry.share >= 1:
+            return True
+        # With few look-ups to spend, wait until the content shows which messages need them.
+        distance = abs(reading.score - judge.model.tag_threshold)
+        is_last_chance = stage == BODY or not self._shows_content
+        return is_last_chance and judge.around.triage.admits(distance, inquiry.share)
+
+    def informed(self, findings: Findings) -> None:
+        inquiry, reading = self.inquiry, self.reading
+        assert inquiry is not None
+        inquiry.take(findings)
+        may_stop = reading.exit is not Exit.OVER_FLOOR and (
+            reading.stage == BODY or not reading.in_full
+        )
+        if may_stop and inquiry.refuses(reading.score, reading.floor(reading.stage)):
+            reading.exit = Exit.OVER_FLOOR
+            self._audits()
+
+    def conclude(self, overlay: Overlay | None) -> None:
+        """Settle tag or accept for a message that was read to its end."""
+        reading = self.reading
+        if reading.stage < BODY:
+            return
+        reading.score, threshold = reading.model.score(reading.margins), reading.model.tag_threshold
+        if overlay is not None:
+            reading.score = overlay.score(reading.score, reading.features)
+            threshold = overlay.tag_threshold
+        is_spam = self.score >= threshold
+        if reading.exit is not Exit.OVER_FLOOR:
+            reading.exit = Exit.SUSPECT if is_spam else Exit.CLEAR
+        elif overlay is not None and not is_spam:  # The two disagree, which is no ground to refuse.
+            reading.exit = Exit.SUSPECT
+        if reading.exit is Exit.CLEAR and self._sorts:
+            self._sort(BODY)
+
+    @property
+    def score(self) -> float:
+        return self.reading.score + (self.inquiry.weight() if self.inquiry else 0.0)
+
+    @property
+    def cost(self) -> float:
+        acquired = len(self.reading.features)
+        cost = self.reading.model.costs[acquired - 1] if acquired else 0.0
+        return self.inquiry.whole_cost(cost) if self.inquiry else cost
+
+    @property
+    def category(self) -> str | None:
+        if self._sorting is None or self.reading.exit is not Exit.CLEAR:
+            return None
+        return self._sorting.category or None
+
+    def authentication_results(self) -> str | None:
+        dns, inquiry, arrival = self._judge.settings.dns, self.inquiry, self.reading.arrival
+        if not dns.add_results or inquiry is None or not inquiry.steps:
+            return None
+        author = author_domain(arrival.header_block)
+        return recorded.field_value(
+            dns.results_server, inquiry.results, arrival.envelope, author, inquiry.signer
+        )
+
+    def ruling(self) -> Ruling:
+        reading = self.reading
+        if reading.exit is None:
+            return _NO_OBJECTION
+        is_early = reading.stage < BODY
+        if reading.exit is Exit.OVER_FLOOR:
+            is_by_evidence = self.inquiry and reading.model.score(reading.margins) < reading.floor(
+                reading.stage
+            )
+            return Ruling(Action.REJECT, Reason.DNS_EVIDENCE) if is_by_evidence else _OVER_FLOOR
+        if reading.exit is Exit.CLEAR:
+            return Ruling(Action.ACCEPT, Reason.EARLY_HAM if is_early else Reason.HAM)
+        if is_early and self._judge.settings.refuse_under_load:
+            return Ruling(Action.REJECT, Reason.EARLY_SPAM)
+        return Ruling(Action.TAG, Reason.EARLY_SPAM if is_early else Reason.SPAM)

@@ -1,0 +1,17 @@
+"""The other end of a transaction, as far as a protocol knows it."""
+
+from typing import NamedTuple
+
+
+class Client(NamedTuple):
+    address: str | None
+    name: str | None = None
+    """Its verified name, in the MTA's words, or None if we are not told."""
+    may_log_in: bool = False
+    is_local: bool = False
+    """The `sendmail` command on this host."""
+    is_queued: bool = False
+    """The sender already has its 250."""
+    has_named_recipient: bool = False
+    """We hear of it only at RCPT, so that nothing is gained by refusing its sender."""
+    shows_content: bool = True

@@ -1,0 +1,92 @@
+"""Authentication-Results (RFC 8601) and Received-SPF: reading what a trusted hop wrote, and writing.
+
+Old mail is never looked up in today's DNS, so these fields and our own history are all that
+training knows of it.
+"""
+
+import re
+from collections.abc import Collection
+
+from accfilter.evidence.signals import UNKNOWN, Results
+from accfilter.mail.domains import is_aligned
+from accfilter.mail.envelope import Envelope, domain_of
+from accfilter.mail.headers import MAX_VALUE_BYTES, FieldPicker, author_domain
+from accfilter.mail.stored import StoredMail
+
+FIELD = "Authentication-Results"
+
+_FIELDS = FieldPicker([FIELD.lower(), "received-spf"]).pattern
+# What a sender chose, such as its own address, is repeated in comments and quoted strings.
+_COMMENT = re.compile(r'\((?:[^()\\]|\\.|\([^()]*+\))*+\)?|"((?:[^"\\]|\\.)*+)"?')
+_METHOD = re.compile(r"\s*(spf|dkim|dmarc|iprev)\s*=\s*(\w+)")
+_SIGNER = re.compile(r"header\.[di]\s*=\s*(?:[^\s@]*@)?([\w.-]+)")
+_HOST = re.compile(r"[A-Za-z0-9_.-]{1,253}")
+_KNOWN = {
+    "spf": ("pass", "fail", "softfail", "neutral", "none", "permerror"),
+    "dmarc": ("pass", "fail", "none"),
+    "rdns": ("pass", "fail"),
+    "dkim": ("none", "fail", "pass", "aligned"),
+}
+
+
+def _clauses(value: bytes) -> list[str]:
+    text = value[: 2 * MAX_VALUE_BYTES].decode("latin-1").lower()
+    return _COMMENT.sub(
+        lambda found: found[1] if _HOST.fullmatch(found[1] or "") else " ", text
+    ).split(";")
+
+
+def server_of(value: bytes) -> str:
+    """Return the name under which the field was written."""
+    return [*_clauses(value)[0].split(), ""][0]
+
+
+def recorded_results(mail: StoredMail, trusted_servers: Collection[str] = ()) -> dict[str, str]:
+    """Believe the fields above the first outside hop, which the sender cannot have written.
+
+    Some sites write theirs just below it. For a server named as trusted, the topmost one counts.
+    """
+    fields = _FIELDS.findall(mail.site_block)
+    for name, value in _FIELDS.findall(mail.stored_block) if trusted_servers else ():
+        if name.lower() == FIELD.lower().encode() and server_of(value) in trusted_servers:
+            fields.append((name, value))
+            break
+    results: dict[str, str] = {}
+    for name, value in fields:
+        clauses = (
+            [f"spf={server_of(value)}"] if name.lower() == b"received-spf" else _clauses(value)
+        )
+        for method in filter(None, map(_METHOD.match, clauses)):
+            check, result = method[1].replace("iprev", "rdns"), method[2]
+            signer = _SIGNER.search(method.string) if (check, result) == ("dkim", "pass") else None
+            if signer and is_aligned(signer[1], author_domain(mail.header_block)):
+                result = "aligned"
+            if result in (ranks := _KNOWN[check]):
+                earlier = results.setdefault(check, result)
+                if check == "dkim":  # Of several signatures, the best one speaks.
+                    results[check] = max(earlier, result, key=ranks.index)
+    return results
+
+
+def field_value(
+    server: str, results: Results, envelope: Envelope, author: str, signer: str | None
+) -> str:
+    """A domain is named only if it is a plain host name, so that it cannot add results of its own."""
+    spf = (
+        ("smtp.mailfrom", domain_of(envelope.sender))
+        if envelope.sender
+        else ("smtp.helo", envelope.helo)
+    )
+    properties = {
+        "rdns": ("", None),
+        "spf": spf,
+        "dkim": ("header.d", signer),
+        "dmarc": ("header.from", author),
+    }
+    clauses = []
+    for check, (name, domain) in properties.items():
+        if result := results.get(check):
+            word = {UNKNOWN: "temperror", "aligned": "pass"}.get(result, result)
+            detail = f" {name}={domain}" if domain and _HOST.fullmatch(domain) else ""
+            clauses.append(f"{check.replace('rdns', 'iprev')}={word}{detail}")
+    return "; ".join([server, *(clauses or ["none"])])

@@ -1,0 +1,56 @@
+"""Replacing the live model, going back, and sharing either with other hosts."""
+
+import time
+from pathlib import Path
+
+from accfilter.cascade import container, modelfile
+from accfilter.errors import ConfigError, ModelError
+from accfilter.files import write_atomically
+from accfilter.store.contract import Item, Shelf, Store
+
+_LIVE = "live"
+
+
+def require_own_file(path: Path) -> None:
+    if str(path) == modelfile.STARTER:
+        raise ConfigError(
+            "the model is the starter, which is never replaced; set model to a file of yours"
+        )
+
+
+def previous_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.previous")
+
+
+def replace(path: Path, data: bytes) -> str:
+    """Put a model in place, keeping the one that was there, and return its identity."""
+    identity = modelfile.from_bytes(data, "the new model").identity
+    if path.exists():
+        write_atomically(previous_of(path), container.read(path), like=path)
+    write_atomically(path, data)
+    return identity
+
+
+def promote(store: Store, path: Path, data: bytes) -> str:
+    identity = replace(path, data)
+    if store.is_shared:
+        store.keep([(Item(Shelf.MODELS, _LIVE, time.time(), len(data), {"id": identity}), data)])
+    return identity
+
+
+def roll_back(store: Store, path: Path) -> str:
+    require_own_file(path)
+    if not previous_of(path).exists():
+        raise ModelError(f"there is no {previous_of(path)}: 'accfilter retrain' leaves it")
+    return promote(store, path, container.read(previous_of(path)))
+
+
+def fetch_promoted(store: Store, path: Path, in_use: str) -> bool:
+    """Put another host's model in place, unless ours is the same or was written since."""
+    item = store.item(Shelf.MODELS, _LIVE) if store.is_shared else None
+    if item is None or item.facts["id"] == in_use or str(path) == modelfile.STARTER:
+        return False
+    if path.exists() and path.stat().st_mtime >= item.time:
+        return False
+    replace(path, store.content(Shelf.MODELS, _LIVE) or b"")
+    return True

@@ -1,0 +1,94 @@
+"""Weights and floors for the look-up steps, from results that were recorded at delivery.
+
+Only mail whose look-ups ran takes part, and a check that did not run is no signal. Otherwise
+"unknown" would give away that an earlier stage had refused the message.
+"""
+
+import math
+from collections import Counter
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit
+
+from accfilter.cascade.model import EvidenceStep
+from accfilter.cascade.search import Floats
+from accfilter.evidence.signals import signals
+from accfilter.features import BODY, MAIL
+from accfilter.training.dataset import Dataset, Mask
+from accfilter.training.floors import FEWEST_SENDERS, SAFETY_MARGINS
+
+FEWEST_OF_A_CLASS = 50
+FEWEST_OF_A_SIGNAL = 10
+LARGEST_WEIGHT = 6.0
+
+_STAGE_BEFORE = (MAIL, BODY)
+# Scores further out are overconfident, and would leave the evidence nothing to explain.
+_MOST_CERTAIN = 3.0
+
+
+def fit_evidence(
+    data: Dataset, stranger_scores: Floats, include: Mask
+) -> tuple[EvidenceStep, EvidenceStep]:
+    """`stranger_scores` are by view, message and stage."""
+    envelope, content = (
+        _fit_step(step, data, stranger_scores[:, :, stage], include)
+        for step, stage in enumerate(_STAGE_BEFORE)
+    )
+    return envelope, content
+
+
+def _fit_step(step: int, data: Dataset, scores: Floats, include: Mask) -> EvidenceStep:
+    found = [
+        signals(e.evidence, step) if use else []
+        for e, use in zip(data.examples, include, strict=True)
+    ]
+    seen = Counter(signal for own in found for signal in own)
+    ran = Counter(
+        (signal.partition("=")[0], is_spam)
+        for own, is_spam in zip(found, data.is_spam.tolist(), strict=True)
+        for signal in own
+    )
+    names = sorted(
+        signal
+        for signal, count in seen.items()
+        if count >= FEWEST_OF_A_SIGNAL
+        and min(ran[signal.partition("=")[0], label] for label in (False, True))
+        >= FEWEST_OF_A_CLASS
+    )
+    if not names:
+        return EvidenceStep({}, math.inf)
+    present = np.array([[name in own for name in names] for own in found], float)
+    used = present.any(axis=1)
+    weights = _weights(
+        names, present[used], scores[0, used], data.is_spam[used], data.weights[used] + 1e-3
+    )
+    ham, floor = used & ~data.is_spam, math.inf
+    if len(set(data.senders[ham])) >= FEWEST_SENDERS:
+        # As if every look-up in a ham's favour had timed out, through the least kind view.
+        worst = scores[:, ham].max(axis=0) + present[ham] @ np.maximum(weights, 0)
+        floor = max(float(worst.max()), 0) + SAFETY_MARGINS[_STAGE_BEFORE[step]]
+    return EvidenceStep(dict(zip(names, weights.round(3).tolist(), strict=True)), floor)
+
+
+def _weights(
+    names: list[str], present: Floats, scores: Floats, is_spam: Mask, weights: Floats
+) -> Floats:
+    """Fit a logistic regression on top of the free score, with the classes balanced."""
+    for members in (is_spam, ~is_spam):
+        weights[members] *= len(weights) / 2 / weights[members].sum()
+    # One class may have had a check more often than the other. Those columns soak that up.
+    checks = np.array([name.partition("=")[0] for name in names])
+    ran = np.column_stack([present[:, checks == check].any(axis=1) for check in set(checks)])
+    columns, offset = np.hstack([present, ran]), np.clip(scores, -_MOST_CERTAIN, _MOST_CERTAIN)
+    penalty = np.append(np.ones(len(names)), np.full(ran.shape[1], 0.01))
+
+    def loss(guess: Floats) -> tuple[float, Floats]:
+        logits = offset + columns @ guess
+        total = weights @ (np.logaddexp(0, logits) - is_spam * logits) + penalty @ guess**2 / 2
+        return float(total), columns.T @ (weights * (expit(logits) - is_spam)) + penalty * guess
+
+    bounds = [(-LARGEST_WEIGHT, LARGEST_WEIGHT)] * columns.shape[1]
+    return np.asarray(
+        minimize(loss, np.zeros(columns.shape[1]), jac=True, bounds=bounds).x[: len(names)]
+    )

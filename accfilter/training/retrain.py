@@ -1,0 +1,216 @@
+"""Retraining: gather the lasting corpus and the mailboxes, check a candidate, and only then refit.
+
+The live model has seen the mail that a check uses, so it cannot be the yardstick. That is a model
+fitted the same way on the first training set alone, less what the check tests on.
+"""
+
+import dataclasses
+import glob
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from accfilter.cascade.model import Model
+from accfilter.config.settings import Learning, Settings
+from accfilter.errors import MailboxError, TrainingError
+from accfilter.mail.sources import Finder
+from accfilter.networks import NetworkSet
+from accfilter.store.contract import Shelf, Store
+from accfilter.training import corpus, evaluation, lasting, statistics
+from accfilter.training.corpus import Corpus, Mailboxes, Progress
+from accfilter.training.examples import Example
+from accfilter.training.fit import Recipe, fit
+from accfilter.verdict import Action
+
+_ONE_IN = 5
+_CONTRADICTING_SENDERS = 5
+
+
+class Figures(NamedTuple):
+    auc: float
+    spam_caught: float
+    ham_tagged: int
+    ham_refused: int
+
+
+class Check(NamedTuple):
+    name: str
+    messages: int
+    before: Figures
+    after: Figures
+
+
+class Outcome(NamedTuple):
+    model: Model | None
+    checks: list[Check]
+    objections: list[str]
+
+
+def retrain(
+    live: Model, settings: Settings, store: Store, force: bool, progress: Progress
+) -> Outcome:
+    trusted = NetworkSet([*live.trusted.networks, *settings.trusted])
+    recipe = Recipe(trusted, user_share=settings.learning.user_share, **live.report["recipe"])
+    with Finder() as finder:
+        filed = _configured_mail(finder, settings, trusted, progress)
+        filed.examples = lasting.with_recorded_evidence(store, filed.examples)
+        if not store.items(Shelf.FIRST_SET):
+            lasting.keep_first_set(store, _first_set(finder, live, filed, progress), progress)
+        first, corrections = (
+            lasting.examples_on(store, shelf, finder, trusted, progress)
+            for shelf in (Shelf.FIRST_SET, Shelf.CORRECTIONS)
+        )
+        # A message counts once. A person's word overrides its filing, and that its first label.
+        everything = {example.key: example for example in first}
+        for example in [*filed.examples, *corrections]:
+            earlier = everything.get(example.key)
+            if earlier is None or earlier.is_spam != example.is_spam or example.is_correction:
+                everything[example.key] = example
+        checker = _Checker(live, recipe, settings.learning, first, progress)
+        checker.run(list(everything.values()))
+    if checker.objections and not force:
+        return Outcome(None, checker.checks, checker.objections)
+    model = fit(
+        Corpus(list(everything.values()), filed.skipped, live.report["mailboxes"]), recipe, progress
+    )
+    return Outcome(model, checker.checks, checker.objections)
+
+
+def _configured_mail(
+    finder: Finder, settings: Settings, trusted: NetworkSet, progress: Progress
+) -> Corpus:
+    def matches(patterns: Sequence[str]) -> Iterator[tuple[str, str]]:
+        for pattern in patterns:
+            paths = (
+                sorted(glob.glob(pattern)) if "*" in pattern and "://" not in pattern else [pattern]
+            )
+            if not paths:
+                raise MailboxError(
+                    f"{pattern}, named under learning, matches nothing that we can read"
+                )
+            # The user is what the first `*` stands for, so that their ham and spam go together.
+            depth = pattern.partition("*")[0].count("/")
+            yield from ((path, path.split("/")[depth] if path != pattern else "") for path in paths)
+
+    ham, spam = dict(matches(settings.learning.ham)), dict(matches(settings.learning.spam))
+    mailboxes = Mailboxes(
+        list(ham),
+        list(spam),
+        trusted=trusted,
+        trusted_servers=settings.learning.trusted_servers,
+        users=ham | spam,
+        doubts_our_filing=True,
+    )
+    return corpus.read(corpus.find(finder, mailboxes), mailboxes, progress)
+
+
+def _first_set(finder: Finder, live: Model, filed: Corpus, progress: Progress) -> list[Example]:
+    """With none in the store, read the live model's mail from where `train` found it."""
+    try:
+        if live.report.get("mailboxes"):
+            mailboxes = Mailboxes.recalled(live.report["mailboxes"], live.trusted)
+            return corpus.read(corpus.find(finder, mailboxes), mailboxes, progress).examples
+        cause = "the model does not say where it was"
+    except MailboxError as error:
+        cause = str(error)
+    if not filed.examples:
+        raise TrainingError(
+            f"the store has no first training set, and {cause}; run 'accfilter train --keep', or "
+            "name mailboxes under learning.ham and learning.spam"
+        )
+    return [dataclasses.replace(example, user="") for example in filed.examples]
+
+
+class _Checker:
+    def __init__(
+        self,
+        live: Model,
+        recipe: Recipe,
+        tolerances: Learning,
+        first: list[Example],
+        progress: Progress,
+    ) -> None:
+        self._live = live
+        self._recipe = recipe
+        self._tolerances = tolerances
+        self._first = first
+        self._progress = progress
+        self.checks: list[Check] = []
+        self.objections: list[str] = []
+
+    def run(self, everything: list[Example]) -> None:
+        self._compare(
+            "the newest mail", everything, evaluation.split(everything, "time", 1 - 1 / _ONE_IN)[1]
+        )
+        reference = [example for example in self._first if int(example.key, 16) % _ONE_IN == 0]
+        yardstick = self._compare("the reference set", everything, reference)
+        self._look_for_contradictions(
+            yardstick, [e for e in everything if e.is_correction], reference
+        )
+
+    def _fitted(self, examples: Sequence[Example], test: Sequence[Example]) -> Model:
+        held = {example.key for example in test}
+        rest = [dataclasses.replace(e, category="") for e in examples if e.key not in held]
+        return fit(
+            Corpus(rest), dataclasses.replace(self._recipe, sensitivities={}), self._progress
+        )
+
+    def _compare(self, name: str, everything: list[Example], test: list[Example]) -> Model:
+        try:
+            yardstick = self._fitted(self._first, test)
+        except TrainingError:
+            yardstick = self._live
+        try:
+            before, after = (
+                _figures(model, test) for model in (yardstick, self._fitted(everything, test))
+            )
+        except TrainingError as error:
+            self.objections.append(f"It could not be checked on {name}: {error}")
+            return yardstick
+        self.checks.append(Check(name, len(test), before, after))
+        allowed, ham = self._tolerances, sum(not example.is_spam for example in test)
+        faults = {
+            "its AUC is lower": after.auc < before.auc - allowed.auc_tolerance,
+            "it catches less spam": after.spam_caught < before.spam_caught - allowed.spam_tolerance,
+            "it tags more ham": after.ham_tagged
+            > before.ham_tagged + np.ceil(allowed.ham_tolerance * ham),
+            "it refuses more ham": after.ham_refused > before.ham_refused,
+        }
+        self.objections += (f"On {name}, {fault}." for fault, holds in faults.items() if holds)
+        return yardstick
+
+    def _look_for_contradictions(
+        self, yardstick: Model, corrections: list[Example], reference: list[Example]
+    ) -> None:
+        """Real corrections are near misses. Labels given the wrong way round are the plainest cases."""
+        if not corrections or len({example.is_spam for example in reference}) < 2:
+            return
+        tested = evaluation.trial(yardstick, [*reference, *corrections])
+        usual, given = np.split(tested.score, [len(reference)])
+        is_spam = tested.is_spam[: len(reference)]
+        plain_ham, plain_spam = (
+            np.quantile(usual[~is_spam], 0.75),
+            np.quantile(usual[is_spam], 0.25),
+        )
+        senders = {
+            example.sender
+            for example, score in zip(corrections, given.tolist(), strict=True)
+            if (score <= plain_ham if example.is_spam else score >= plain_spam)
+        }
+        if len(senders) >= max(_CONTRADICTING_SENDERS, len({e.sender for e in corrections}) / 4):
+            self.objections.append(
+                f"Corrections about {len(senders)} senders call plain ham spam, or plain spam ham. "
+                "If they went in the wrong way round, send them again or use 'learn --forget'."
+            )
+
+
+def _figures(model: Model, test: Sequence[Example]) -> Figures:
+    tested = evaluation.trial(model, test)
+    spam, ham = tested.action[tested.is_spam], tested.action[~tested.is_spam]
+    return Figures(
+        statistics.auc(tested.is_spam, tested.score)["value"],
+        float(np.mean(spam != Action.ACCEPT)),
+        int(np.sum(ham != Action.ACCEPT)),
+        int(np.sum(ham == Action.REJECT)),
+    )

@@ -1,0 +1,170 @@
+"""Tri-training of linear SVMs on labelled rows and an unlabelled inbox. Rows should have unit length.
+
+`published` is the rule of Zhou and Li (2005) as Mavroeidis et al. (2006) used it. It adds messages
+at random among those on which two learners agree, and the three, being nearly alike, then teach each
+other little. `by_confidence` gives them different views, and adds the surest messages first.
+"""
+
+import math
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_matrix, vstack
+from scipy.special import expit
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.svm import LinearSVC
+
+from accfilter.cascade.search import Floats
+from accfilter.training.dataset import Mask
+
+PUBLISHED_C = 0.015
+DEFAULT_C = 1.0
+
+_LEARNERS = range(3)
+_ROUNDS = 12
+_TAKEN_IN_THE_END = 0.8
+
+
+class Problem(NamedTuple):
+    labelled: csr_matrix
+    is_spam: Mask
+    inbox: csr_matrix
+    weights: Floats | None = None
+    """For the labelled rows and then the inbox's."""
+    prior: Floats | None = None
+    """Another model's scores for the inbox."""
+
+
+class Learned(NamedTuple):
+    """A linear model whose scores are log-odds of spam."""
+
+    weights: Floats
+    bias: float
+
+    def scores(self, rows: csr_matrix) -> Floats:
+        return np.asarray(rows @ self.weights + self.bias)
+
+    def scaled(self, slope: float, intercept: float) -> "Learned":
+        return Learned(self.weights * slope, self.bias * slope + intercept)
+
+
+def svm(rows: csr_matrix, is_spam: Mask, c: float, weights: Floats | None = None) -> Learned:
+    machine = LinearSVC(C=c, dual=True, tol=0.3, class_weight="balanced", random_state=0)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        machine.fit(rows, is_spam, weights)
+    return Learned(machine.coef_[0], float(machine.intercept_[0]))
+
+
+def _averaged(learners: list[Learned]) -> Learned:
+    weights, biases = zip(*learners, strict=True)
+    return Learned(np.mean(weights, axis=0), float(np.mean(biases)))
+
+
+def published(problem: Problem, c: float = PUBLISHED_C, seed: int = 0) -> Learned:
+    labelled, is_spam, inbox = problem[:3]
+    dice = np.random.default_rng(seed)
+    classes = np.flatnonzero(is_spam), np.flatnonzero(~is_spam)
+    samples = [np.concatenate([dice.choice(own, len(own)) for own in classes]) for _ in _LEARNERS]
+    learners = [svm(labelled[sample], is_spam[sample], c) for sample in samples]
+    last_error, last_count = [0.5] * 3, [0] * 3
+    while True:
+        on_labelled, on_inbox = (
+            [one.scores(rows) > 0 for one in learners] for rows in (labelled, inbox)
+        )
+        refitted = {}
+        for own in _LEARNERS:
+            first, second = (other for other in _LEARNERS if other != own)
+            agreed = on_labelled[first] == on_labelled[second]
+            error = (agreed & (on_labelled[first] != is_spam)).sum() / max(agreed.sum(), 1)
+            if error >= last_error[own]:
+                continue
+            last_count[own] = last_count[own] or math.floor(error / (last_error[own] - error) + 1)
+            candidates = np.flatnonzero(on_inbox[first] == on_inbox[second])
+            count = how_many(error, len(candidates), last_error[own], last_count[own])
+            if count:
+                taken = dice.choice(candidates, count, replace=False)
+                rows = vstack([labelled, inbox[taken]], "csr")
+                refitted[own] = svm(rows, np.append(is_spam, on_inbox[first][taken]), c)
+                last_error[own], last_count[own] = error, count
+        if not refitted:
+            break
+        learners = [refitted.get(own, learners[own]) for own in _LEARNERS]
+    joint = _averaged(learners)
+    platt = LogisticRegression(C=100).fit(joint.scores(labelled)[:, None], is_spam)
+    return joint.scaled(float(platt.coef_[0, 0]), float(platt.intercept_[0]))
+
+
+def how_many(error: float, candidates: int, last_error: float, last_count: int) -> int:
+    """Take more candidates than last time only while the expected number of wrong labels falls."""
+    if candidates <= last_count:
+        return 0
+    if error * candidates < last_error * last_count:
+        return candidates
+    if last_count > error / (last_error - error):
+        return math.ceil(last_error * last_count / error - 1)
+    return 0
+
+
+def by_confidence(problem: Problem, c: float = DEFAULT_C, seed: int = 0) -> Learned:
+    labelled, is_spam, inbox, weights, prior = problem
+    # A feature that the inbox lacks can explain the labelled mail and still teach nothing.
+    shared = np.flatnonzero(np.bincount(inbox.indices, minlength=inbox.shape[1]) >= 2)
+    hidden_from = np.random.default_rng(seed).integers(3, size=len(shared))
+    views = [shared[hidden_from != own] for own in _LEARNERS]
+    every_row, known = vstack([labelled, inbox], "csr"), len(is_spam)
+    matrices = [every_row[:, view] for view in views]
+    row_weights = np.ones(every_row.shape[0]) if weights is None else weights
+
+    def taught(own: int, ham: NDArray[np.intp], spam: NDArray[np.intp]) -> Learned:
+        groups = [np.arange(known), known + np.append(ham, spam)]
+        balanced = [
+            row_weights[group] / row_weights[group].mean() for group in groups if len(group)
+        ]
+        labels = np.concatenate([is_spam, np.zeros(len(ham), bool), np.ones(len(spam), bool)])
+        learned = svm(matrices[own][np.concatenate(groups)], labels, c, np.concatenate(balanced))
+        spread = np.zeros(every_row.shape[1])
+        spread[views[own]] = learned.weights
+        return learned._replace(weights=spread)
+
+    none = np.zeros(0, np.intp)
+    learners = [taught(own, none, none) for own in _LEARNERS]
+    opinions = [learner.scores(inbox) if prior is None else prior for learner in learners]
+    for taken in np.linspace(0, _TAKEN_IN_THE_END, _ROUNDS + 1)[1:]:
+        # The prior keeps a vote as strong as the learners', so that they cannot drift far from it.
+        anchor = 0 if prior is None else prior * float(opinions[0].std() / (prior.std() + 1e-9))
+        votes = [opinion + anchor for opinion in opinions]
+        spam_share = min(max(two_clusters(np.sum(votes, axis=0)).spam_share, 0.05), 0.95)
+        ham, spam = (
+            math.ceil(taken * share * inbox.shape[0]) for share in (1 - spam_share, spam_share)
+        )
+        orders = [np.argsort(np.sum(votes, axis=0) - votes[own]) for own in _LEARNERS]
+        learners = [taught(own, orders[own][:ham], orders[own][-spam:]) for own in _LEARNERS]
+        opinions = [learner.scores(inbox) for learner in learners]
+    joint = _averaged(learners)
+    return joint.scaled(*two_clusters(joint.scores(inbox))[1:])
+
+
+class Clusters(NamedTuple):
+    spam_share: float
+    slope: float
+    intercept: float
+    """With `slope`, it turns a score into log-odds."""
+
+
+def two_clusters(scores: Floats) -> Clusters:
+    """Fit two normal curves of one width, starting from the cut that separates the scores best."""
+    ranked, size = np.sort(scores), len(scores)
+    lower, sums = np.arange(1, size), np.cumsum(ranked)[:-1]
+    spread = lower * (size - lower) * (sums / lower - (ranked.sum() - sums) / (size - lower)) ** 2
+    is_spam = (np.arange(size) > np.argmax(spread)) * 1.0
+    for _ in range(50):
+        share = float(np.clip(is_spam.mean(), 1 / size, 1 - 1 / size))
+        high, low = (np.average(ranked, weights=own + 1e-12) for own in (is_spam, 1 - is_spam))
+        variance = (is_spam @ (ranked - high) ** 2 + (1 - is_spam) @ (ranked - low) ** 2) / size
+        slope = float(high - low) / max(float(variance), 1e-9)
+        intercept = math.log(share / (1 - share)) - slope * float(high + low) / 2
+        is_spam = expit(slope * ranked + intercept)
+    return Clusters(share, slope, intercept)

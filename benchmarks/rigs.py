@@ -1,0 +1,88 @@
+"""The set-ups that the load benchmarks drive, and measuring one run of them."""
+
+import contextlib
+import statistics
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from accfilter.addresses import Address
+from benchmarks import common, generator, peers
+from testbed.daemon import Daemon
+from testbed.postfix import Postfix
+from testbed.processes import free_port, open_folder, server
+
+
+@contextlib.contextmanager
+def accfilter(given, **settings):
+    """Enforcing, with history, quarantine, metrics and the text log all on."""
+    defaults = {"model": common.trec_model(given), "mode": "enforce", "log_format": "text"}
+    with open_folder() as folder, Daemon(folder, **{**defaults, **settings}) as daemon:
+        yield daemon
+
+
+@contextlib.contextmanager
+def discarding_sink():
+    port = free_port()
+    with server(["smtp-sink", "-u", "nobody", "-m", 4000, f"127.0.0.1:{port}", 4000], port):
+        yield port
+
+
+def postfix(milter_port=None):
+    """It learns each client from a PROXY header, and throws away what it has queued."""
+    main = (
+        "relay_transport = discard\nsmtpd_upstream_proxy_protocol = haproxy\n"
+        "disable_dns_lookups = yes\nsmtpd_client_port_logging = no\n"
+    )
+    return Postfix(free_port(), ["milter.main"] * bool(milter_port), main, milter=milter_port)
+
+
+def loopback(port):
+    return Address("127.0.0.1", port)
+
+
+class Measure(NamedTuple):
+    cpu: float
+    """Milliseconds a message, over the whole process tree."""
+    other_cpu: float
+    generator_cpu: float
+    rate: float
+    p50: float
+    p99: float
+    megabytes: float
+
+
+def measure(drive, pids, other_pids=()):
+    before = [peers.cpu_seconds(*own) for own in (pids, other_pids)]
+    run = drive()
+    if failures := sum(answer.action == "error" for answer in run.answers):
+        raise RuntimeError(f"{failures} messages got no answer")
+    time.sleep(0.5)  # Logs, histories and queues are written a little later.
+    after = [peers.cpu_seconds(*own) for own in (pids, other_pids)]
+    spent = [
+        1000 * seconds / len(run.answers) for seconds in (*np.subtract(after, before), run.cpu)
+    ]
+    return Measure(
+        *spent, run.rate, *1000 * np.quantile(run.latencies, [0.5, 0.99]), peers.megabytes(*pids)
+    )
+
+
+def medians(contenders, runs):
+    """Take turns, so that a slow spell of the machine falls on all alike."""
+    results = {name: [] for name in contenders}
+    for _ in range(runs):
+        for name, contender in contenders.items():
+            results[name].append(contender())
+    return {
+        name: Measure(*map(statistics.median, zip(*own, strict=True)))
+        for name, own in results.items()
+    }
+
+
+def closed(talk, address, scripts, pids, other_pids=(), **options):
+    """Return a contender, warmed up."""
+    generator.closed_loop(talk, address, scripts, 40, sources=options.get("sources"))
+    return lambda: measure(
+        lambda: generator.closed_loop(talk, address, scripts, **options), pids, other_pids
+    )

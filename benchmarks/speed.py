@@ -1,0 +1,323 @@
+"""CPU, latency and memory beside rspamd, spamd and bogofilter, all trained on the same mail."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import psutil
+
+from accfilter import Filter
+from accfilter.mail.sources import read_index
+from accfilter.mail.stored import recover
+from accfilter.networks import NetworkSet
+from benchmarks import common, generator, peers, rigs
+from benchmarks.generator import MilterTalk, RequestTalk, SmtpTalk
+from testbed import namespace
+from testbed.daemon import COMMAND, clean_environment
+from testbed.processes import free_port, server
+from testbed.talk import Smtp
+
+_COLUMNS = (
+    "CPU ms a message",
+    "against the last row",
+    "messages/s",
+    "p50 ms",
+    "p99 ms",
+    "MB",
+    "generator's CPU ms",
+)
+_SPAMD_MESSAGES = 100
+
+
+def show(title, results, with_postfix=False):
+    yardstick = list(results.values())[-1].cpu
+    rows = [
+        (
+            *(name, f"{own.cpu:.3f}", f"{own.cpu / yardstick:.3f}", f"{own.rate:,.0f}"),
+            *(
+                f"{own.p50:.1f}",
+                f"{own.p99:.1f}",
+                f"{own.megabytes:.0f}",
+                f"{own.generator_cpu:.2f}",
+            ),
+            *[f"{own.other_cpu:.2f}"] * with_postfix,
+        )
+        for name, own in results.items()
+    ]
+    common.table(title, ("", *_COLUMNS, *["Postfix's CPU ms"] * with_postfix), rows)
+
+
+def mixes(given):
+    trec = common.trec_mail(given, common.TREC_TRAINING, common.TREC_CHOSEN_ON)
+    recent = sorted((given.corpora / "recent").glob("*/*.eml"))
+    return {
+        "TREC mix": [mail for mail, _ in trec[: given.messages]],
+        "ham only": [mail for mail, is_spam in trec if not is_spam][: given.messages],
+        "recent mail": [recover(path.read_bytes(), NetworkSet()) for path in recent],
+    }
+
+
+def milters(given):
+    training = common.trec_examples(given, 0, common.TREC_TRAINING)
+    with contextlib.ExitStack() as stack:
+        rspamd, spamd = (
+            stack.enter_context(kind(given.work)) for kind in (peers.Rspamd, peers.SpamAssassin)
+        )
+        for peer in (rspamd, spamd):
+            peer.train(training)
+        filters = {}
+        for name, every in (("accfilter", False), ("accfilter, all stages", True)):
+            daemon = stack.enter_context(rigs.accfilter(given, milter=True, all_stages=every))
+            filters[name] = daemon.address("milter").port, [daemon.process.pid]
+        filters["rspamd with Redis"] = rspamd.milter_port, rspamd.pids
+        servers = {
+            name: stack.enter_context(rigs.postfix(port)) for name, (port, _) in filters.items()
+        }
+        for mix, mails in mixes(given).items():
+            requests = [
+                spamd.request(mail.wire_form()) for mail in mails[:: len(mails) // _SPAMD_MESSAGES]
+            ]
+            scripts = list(map(MilterTalk.script_for, mails))
+            alone = {
+                "spamd": rigs.closed(RequestTalk, rigs.loopback(spamd.port), requests, spamd.pids)
+            } | {
+                name: rigs.closed(MilterTalk, rigs.loopback(port), scripts, pids)
+                for name, (port, pids) in filters.items()
+            }
+            show(f"{mix}: alone", rigs.medians(alone, given.runs))
+            scripts = list(map(SmtpTalk.script_for, mails))
+            behind = {
+                name: rigs.closed(SmtpTalk, own.address(), scripts, filters[name][1], [own.pid])
+                for name, own in servers.items()
+            }
+            show(f"{mix}: behind Postfix", rigs.medians(behind, given.runs), with_postfix=True)
+
+
+def bare(stack, kind):
+    port = free_port()
+    process = stack.enter_context(
+        server([sys.executable, "-m", "benchmarks.bare", kind, port], port)
+    )
+    return rigs.loopback(port), [process.pid]
+
+
+def proxy(given):
+    mails = mixes(given)["TREC mix"]
+    with contextlib.ExitStack() as stack:
+        sink = stack.enter_context(rigs.discarding_sink())
+        daemon = stack.enter_context(
+            rigs.accfilter(given, proxy=True, relay=sink, mode="tag", all_stages=True)
+        )
+        (address, pids), scripts = (
+            bare(stack, "aiosmtpd"),
+            [SmtpTalk.script_for(m, "xforward") for m in mails],
+        )
+        contenders = {
+            "accfilter": rigs.closed(
+                SmtpTalk, daemon.address("proxy"), scripts, [daemon.process.pid]
+            ),
+            "stock aiosmtpd": rigs.closed(
+                SmtpTalk, address, [SmtpTalk.script_for(m, None) for m in mails], pids
+            ),
+        }
+        show(
+            "The proxy scoring every stage and relaying, against only receiving",
+            rigs.medians(contenders, given.runs),
+        )
+
+
+def greeting(given):
+    """A proxy in front knows a client by its address alone, so those are the ones it refuses."""
+    scorer = Filter(common.trec_model(given))
+    addresses = {
+        mail.envelope.client_ip
+        for mail, _ in common.trec_mail(given, common.TREC_TRAINING, common.TREC_CHOSEN_ON)
+    }
+    namespace.own_every_address()
+    with contextlib.ExitStack() as stack:
+        daemon = stack.enter_context(
+            rigs.accfilter(given, proxy=True, relay=free_port(), placement="front")
+        )
+        refused = [
+            address
+            for address in sorted(addresses - {None})
+            if scorer.score(f"Received: from h ({address}) by mx\n\n".encode()).stage == "connect"
+        ]
+        targets = {
+            "accfilter": (daemon.address("proxy"), [daemon.process.pid]),
+            "bare protocol on uvloop": bare(stack, "uvloop"),
+            "bare asyncio protocol": bare(stack, "asyncio"),
+        }
+        scripts = [b""] * len(refused)
+        contenders = {
+            name: rigs.closed(RequestTalk, address, scripts, pids, count=10_000, sources=refused)
+            for name, (address, pids) in targets.items()
+        }
+        show(
+            f"Refusal in the greeting, from {len(refused)} addresses",
+            rigs.medians(contenders, given.runs),
+        )
+
+
+def cpu_and_peak(*command, **options):
+    """Return a command's CPU seconds, and the most megabytes that its process tree held."""
+    before, peak = common.children_cpu(), 0.0
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "env": clean_environment()}
+    with subprocess.Popen(list(map(str, command)), **quiet, **options) as process:
+        while process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                peak = max(peak, peers.megabytes(process.pid))
+            time.sleep(0.2)
+    if process.returncode not in ((0, 1, 2) if command[0] == "bogofilter" else (0,)):
+        raise RuntimeError(f"{command} failed")
+    return common.children_cpu() - before, peak
+
+
+def files(given):
+    bogofilter = peers.Bogofilter(given.work)
+    bogofilter.train(common.trec_examples(given, 0, common.TREC_TRAINING))
+    part = slice(common.TREC_TRAINING, common.TREC_CHOSEN_ON)
+    listing = given.work / "files"
+    listing.write_text("".join(f"{source.path}\n" for source, _ in read_index(given.index, part)))
+    score = (
+        *COMMAND,
+        "score",
+        "--json",
+        "--model",
+        common.trec_model(given),
+        "--index",
+        given.index,
+    )
+    commands = {
+        "accfilter score": (*score, "--range", f"{part.start}:{part.stop}"),
+        "accfilter score --all-stages": (
+            *score,
+            "--range",
+            f"{part.start}:{part.stop}",
+            "--all-stages",
+        ),
+        "bogofilter -b": ("bogofilter", "-C", "-d", bogofilter.folder, "-b", "-TT"),
+    }
+    seconds = {name: [] for name in commands}
+    for _ in range(given.runs):
+        for name, command in commands.items():
+            with listing.open() as paths:
+                seconds[name].append(cpu_and_peak(*command, stdin=paths)[0])
+    middle = {name: statistics.median(own) for name, own in seconds.items()}
+    rows = [
+        (name, f"{cpu:.2f}", f"{cpu / middle['bogofilter -b']:.2f}") for name, cpu in middle.items()
+    ]
+    common.table("10,000 files, start-up included", ("", "CPU s", "against the last row"), rows)
+
+
+def training(given):
+    train = (
+        *COMMAND,
+        "train",
+        "--index",
+        given.index,
+        "--trusted",
+        common.TREC_RELAYS,
+        "-o",
+        given.work / "m",
+    )
+    rows = [
+        (
+            f"accfilter, {count:,}",
+            *(f"{figure:,.0f}" for figure in cpu_and_peak(*train, "--range", f":{count}")),
+        )
+        for count in (10_000, 20_000, 75_000)
+    ]
+    examples = common.trec_examples(given, 0, common.TREC_TRAINING)
+    for kind in (peers.Bogofilter, peers.Rspamd, peers.SpamAssassin):
+        with kind(given.work) as peer:
+            rows.append((f"{peer.name}, 10,000", f"{peer.train(examples):,.0f}", ""))
+    common.table("Training", ("Filter, messages", "CPU s", "peak MB"), rows)
+
+
+def steadiness(given):
+    scripts = list(map(MilterTalk.script_for, mixes(given)["TREC mix"]))
+    common.trec_model(given)
+    started = time.monotonic()
+    with rigs.accfilter(given, milter=True, budget=1) as daemon:
+        rows = [("seconds until ready", f"{time.monotonic() - started:.2f}")]
+        address, process = daemon.address("milter"), psutil.Process(daemon.process.pid)
+        for done in range(50_000, 200_001, 50_000):
+            generator.closed_loop(MilterTalk, address, scripts, 50_000)
+            rows.append(
+                (
+                    f"resident MB after {done:,} transactions",
+                    f"{process.memory_info().rss / 1e6:.1f}",
+                )
+            )
+        contenders = {
+            count: rigs.closed(
+                MilterTalk, address, scripts, [process.pid], count=10_000, connections=count
+            )
+            for count in (20, 1000)
+        }
+        for count, own in rigs.medians(contenders, given.runs).items():
+            rows.append((f"CPU ms a message at {count:,} connections", f"{own.cpu:.3f}"))
+    common.table("One worker", ("", ""), rows + list(hold_ups(given, scripts[0][0])))
+
+
+def _send_large(listener, address, mail):
+    os.nice(10)  # The two cores are for the daemon and for the client that times it.
+    large = mail._replace(body=b"Some words that fill a line of a very large message.\n" * 480_000)
+    talk = MilterTalk if listener == "milter" else SmtpTalk
+    script = talk.script_for(large) if listener == "milter" else talk.script_for(large, None)
+    return generator.closed_loop(talk, address, [script]).answers[0].action
+
+
+def hold_ups(given, mail):
+    """Time another client's commands while a 25 MB message is taken, scored to its end, and relayed."""
+    with contextlib.ExitStack() as stack:
+        pool, sink = (
+            stack.enter_context(ProcessPoolExecutor(1)),
+            stack.enter_context(rigs.discarding_sink()),
+        )
+        daemon = stack.enter_context(
+            rigs.accfilter(given, milter=True, proxy=True, relay=sink, mode="tag", all_stages=True)
+        )
+        for listener in ("milter", "proxy"):
+            longest = []
+            for _ in range(given.runs):
+                sending, waits = (
+                    pool.submit(_send_large, listener, daemon.address(listener), mail),
+                    [],
+                )
+                with Smtp(daemon.address("proxy")) as client:
+                    client.say("MAIL FROM:<>")
+                    while not sending.done():
+                        started = time.monotonic()
+                        client.say("RCPT TO:<postmaster>")
+                        waits.append(time.monotonic() - started)
+                        time.sleep(0.002)
+                assert sending.result() in ("accept", "tag")
+                longest.append(max(waits))
+            yield (
+                f"longest wait beside a 25 MB message by {listener}, ms",
+                f"{1000 * statistics.median(longest):.1f}",
+            )
+
+
+def main():
+    parts = {
+        part.__name__: part for part in (milters, proxy, greeting, files, steadiness, training)
+    }
+    parser = common.parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--messages", type=int, default=2000)
+    namespace.enter()
+    given = common.parse(parser)
+    for name in given.only:
+        parts[name](given)
+
+
+if __name__ == "__main__":
+    main()

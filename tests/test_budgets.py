@@ -1,0 +1,237 @@
+"""The grid search, the budget table, and what load may and may not change."""
+
+import itertools
+import json
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from accfilter.cascade import modelfile
+from accfilter.cascade.search import Outcomes, exits, search
+from accfilter.config.settings import Load
+from accfilter.demo import mail
+from accfilter.engine.judge import Allowance
+from accfilter.engine.load import DeltaChooser, LoadMonitor
+from accfilter.features import senders
+from testbed.daemon import run
+from testbed.postfix import RECIPIENT
+from testbed.processes import wait_until
+from testbed.sink import STALL
+from testbed.talk import Smtp, play_all
+from tests.dialogue import deliver, judge_with, outcome
+from tests.samples import BOT, HAM, PLAIN, stored
+
+COSTS = [0.2, 0.5, 1.0]
+
+
+@pytest.fixture(scope="module")
+def starter():
+    return modelfile.load("starter")
+
+
+@pytest.fixture(scope="module")
+def real_mail(corpus):
+    paths = (
+        sorted(corpus("spamassassin").glob("*/*.eml"))[::10]
+        + sorted(corpus("recent").glob("*/*.eml"))[::10]
+    )
+    return [stored(path.read_bytes()) for path in paths]
+
+
+def test_the_vectorised_search_agrees_with_trying_each_policy():
+    dice = np.random.default_rng(0)
+    is_spam = dice.random((300, 1)) < 0.6
+    margins = np.round(dice.normal(np.where(is_spam, 1, -1) * [0.5, 1, 2], 1.5), 1)
+    labels = np.repeat(is_spam, 3, axis=1)
+    weights = dice.random(300)
+    options = np.array([[-np.inf, np.inf], [-2, 2], [-1, 3], [-np.inf, 1], [0, 0]])
+    grid = search(
+        Outcomes(margins, labels * 1.0, ~labels * 1.0, weights),
+        [options, options, options[-1:]],
+        COSTS,
+    )
+    for policy in range(25):
+        stage, is_high = exits(margins, grid.thresholds(policy))
+        costs = np.array(COSTS)[stage]
+        mean = np.average(costs, weights=weights)
+        assert grid.error[policy] == pytest.approx(
+            np.average(is_high != is_spam[:, 0], weights=weights)
+        )
+        assert grid.mean_cost[policy] == pytest.approx(mean)
+        deviation = math.sqrt(np.average((costs - mean) ** 2, weights=weights))
+        assert grid.cost_deviation[policy] == pytest.approx(deviation, abs=1e-6)
+    budgets = np.linspace(0.2, 1, 81)
+    for budget, policy in zip(budgets, grid.best_for_budgets(budgets, 0.25), strict=True):
+        affordable = grid.guarded_cost(0.25) <= budget + 1e-8
+        assert affordable[policy]
+        assert grid.error[policy] == pytest.approx(grid.error[affordable].min())
+    assert grid.mean_cost[grid.best_for_sensitivity(100)] == pytest.approx(0.2)
+    assert grid.error[grid.best_for_sensitivity(0)] == pytest.approx(grid.error.min())
+
+
+@settings(max_examples=800)
+@given(data=st.data(), budget=st.floats(0, 1), is_overloaded=st.booleans(), is_retry=st.booleans())
+def test_no_budget_refuses_what_the_idle_policy_delivers(
+    data, budget, is_overloaded, is_retry, starter, model, real_mail
+):
+    made_up = st.sampled_from([stored(message) for _, message in mail.mailbox(10)])
+    used, pool = data.draw(
+        st.sampled_from([(starter, st.sampled_from(real_mail)), (model, made_up)])
+    )
+    # Any content may come under any envelope, of which any part may be unknown.
+    unknown = data.draw(st.sets(st.sampled_from(["client_ip", "client_name", "helo", "sender"])))
+    message = data.draw(pool)._replace(
+        envelope=data.draw(pool).envelope._replace(**dict.fromkeys(unknown))
+    )
+    allowance = Allowance(budget, data.draw(st.sampled_from(used.table.deltas)), is_overloaded)
+    loaded = judge_with(used, allowance, allow_starter=True)
+    idle = deliver(judge_with(used, allow_starter=True), message)[1]
+    verdict = deliver(loaded, message)[1]
+    if verdict.action == "defer" and is_retry:
+        verdict = deliver(loaded, message)[1]
+    else:
+        assert verdict.cost <= idle.cost
+    assert verdict.action != "reject" or idle.action == "reject"
+
+
+def test_online_delta_holds_a_budget_that_the_fixed_one_exceeds(model):
+    # The table expects half of the mail to be spam, much of it refused at once.
+    traffic = [
+        stored(m) for kind, m in mail.mailbox(300, seed=3) if kind == "spam" and b"198.19." not in m
+    ]
+
+    def mean_cost(budget, is_online):
+        chooser, judge, total = DeltaChooser(), judge_with(model), 0
+        for message in itertools.islice(itertools.cycle(traffic), 1500):
+            judge.around.allowance = Allowance(
+                budget, chooser.delta(model.table) if is_online else None
+            )
+            cost = deliver(judge, message)[1].cost
+            chooser.spent(cost, budget)
+            total += cost
+        return total / 1500
+
+    budgets = np.linspace(model.costs[0] + 0.02, model.costs[1], 4)
+    assert any(mean_cost(budget, False) > budget for budget in budgets)
+    assert all(mean_cost(budget, True) <= budget + 0.002 for budget in budgets)
+
+
+@pytest.fixture
+def suspect(model):
+    """A message and a budget at which the envelope stages stop on it, short of the floor."""
+    for budget, (kind, message) in itertools.product(
+        np.arange(0, 0.5, 0.02), mail.mailbox(100, seed=4)
+    ):
+        verdict = deliver(judge_with(model, Allowance(budget)), message)[1]
+        is_known = senders.fingerprint(stored(message).envelope) in model.ham_senders
+        if (
+            kind == "spam"
+            and verdict.reason == "early_spam"
+            and verdict.stage in ("connect", "mail")
+            and not is_known
+        ):
+            return message, budget
+    raise AssertionError("no budget stops any spam early")
+
+
+def test_overload_defers_once_and_reads_the_retry_in_full(model, suspect):
+    message, budget = suspect
+    judge = judge_with(model, Allowance(budget, is_overloaded=True))
+    assert outcome(judge, message) == ("rcpt", "defer", "under_load")
+    step, verdict = deliver(judge, message, address=stored(message).envelope.client_ip[:-1])
+    assert (step, verdict.stage) == ("data", "body")
+
+
+def test_only_our_own_backlog_defers_and_only_in_enforce(model, suspect):
+    message, budget = suspect
+    assert outcome(judge_with(model, Allowance(budget)), message) == ("data", "tag", "early_spam")
+    overloaded = Allowance(budget, is_overloaded=True)
+    assert outcome(judge_with(model, overloaded, mode="tag"), message)[1] == "tag"
+    assert outcome(judge_with(model, overloaded, refuse_under_load=True), message)[1] == "reject"
+
+
+@pytest.mark.parametrize("on_failure", ["accept", "defer"])
+def test_past_the_lowest_budget_the_failure_setting_applies(on_failure, model):
+    judge = judge_with(model, Allowance(0.15, None, True, True), on_failure=on_failure)
+    verdict = deliver(judge, BOT)[1]
+    assert (verdict.action, verdict.reason, verdict.cost) == (on_failure, "unscored_overload", 0)
+
+
+def budgets_for(backlogs, queue=None):
+    monitor = LoadMonitor()
+    return [monitor.update(Load(), 0.05, backlog, queue) for backlog in backlogs]
+
+
+def test_the_budget_falls_in_a_flood_and_returns_without_oscillating():
+    dice = np.random.default_rng(0)
+    flood, after = [*dice.uniform(0, 5000, 100)], [*dice.uniform(0, 10, 200)]
+    budgets = [allowance.budget for allowance in budgets_for(flood + after)]
+    assert max(budgets[20:100]) == Load().lowest_budget
+    assert budgets[100:] == sorted(budgets[100:])
+    assert budgets[-1] == 1
+
+
+def test_one_spike_is_no_flood():
+    assert {allowance.budget for allowance in budgets_for([0, 0, 5000, 0, 0])} == {1}
+
+
+def test_postfixs_queue_lowers_the_budget_but_never_defers():
+    assert budgets_for([0] * 50, queue=10**6)[-1] == Allowance(Load().lowest_budget)
+    assert budgets_for([0] * 50, queue=None)[-1] == Allowance()
+
+
+@pytest.mark.parametrize("source", ["directory", "postqueue"])
+def test_a_real_postfix_queue_moves_the_budget(source, serve, postfix, sink):
+    sink.fault = lambda step, line: STALL
+    server = postfix(main="default_destination_concurrency_limit = 1")
+    queue = server.queue if source == "directory" else source
+    daemon = serve(
+        milter=True,
+        load={"postfix_queue": queue, "calm_queue": 5, "full_queue": 30, "queue_poll_seconds": 0.1},
+    )
+    daemon.stop()
+    daemon.start(env={"MAIL_CONFIG": str(server.etc)})
+    wait_until(lambda: daemon.metric("postfix_queue") == 0)
+    play_all("smtp", server.address("plain"), [HAM] * 40)
+    wait_until(lambda: daemon.metric("budget") < 0.2)
+    assert (daemon.metric("postfix_queue"), daemon.metric("overloaded")) == (40, 0)
+    server.command("postsuper", "-d", "ALL")
+    wait_until(lambda: daemon.metric("budget") == 1)
+
+
+def test_an_unreadable_queue_is_unknown_and_explained(serve, tmp_path):
+    daemon = serve(milter=True, load={"postfix_queue": tmp_path / "absent"})
+    wait_until(lambda: "postconf -h queue_directory" in daemon.log())
+    assert math.isnan(daemon.metric("postfix_queue"))
+    assert daemon.metric("budget") == 1
+
+
+def test_a_thousand_idle_connections_are_no_load(serve, sink, stack):
+    daemon = serve(proxy=True, relay=sink.address, mode="observe")
+    clients = [stack.enter_context(Smtp(daemon.address("proxy"))) for _ in range(1000)]
+    wait_until(lambda: daemon.metric("connections") == 1000 and daemon.metric("depth") < 5)
+    assert clients[0].send(PLAIN, recipients=[RECIPIENT]).startswith("250")
+    assert daemon.verdicts()[0]["budget"] == 1
+
+
+def test_a_pinned_budget(serve, model):
+    daemon = serve(milter=True, budget=0.01)
+    assert play_all("milter", daemon.address("milter"), [HAM])[0].stage == "connect"
+    assert daemon.metric("budget") == 0.01
+
+
+def test_train_takes_costs_and_lambda_and_model_show_prints_the_table(site, tmp_path):
+    flags = ("--ham", site / "ham", "--spam", site / "spam", "-o", tmp_path / "m")
+    run("train", *flags, "--costs", "1,2,5,10", "--lambda", "spam=5", "--delta", "0.3")
+    shown = json.loads(run("model", "show", tmp_path / "m", "--json", "--step", "0.001").stdout)
+    assert list(shown["costs"].values()) == [0.1, 0.2, 0.5, 1]
+    assert len(shown["table"]) == 901
+    assert all(row["mean_cost"] <= row["budget"] + 1e-9 for row in shown["table"])
+    assert shown["table"][0]["mean_cost"] < 0.2
+    assert "for Δ = 0.3" in run("model", "show", tmp_path / "m").stdout
+    assert "the levels are" in run("train", *flags, "--lambda", "spma=1", check=False).stderr
+    run("train", *flags, "--costs", "paper")
+    assert modelfile.load(tmp_path / "m").costs[-1] == 1
