@@ -68,7 +68,7 @@ class NetworkSet:
         return None
 
     def __contains__(self, address: str | None) -> bool:
-        return self.match(address) is not None
+        return bool(self.networks) and self.match(address) is not None
 
 
 LOOPBACK = NetworkSet(["127.0.0.0/8", "::1"])

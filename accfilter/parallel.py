@@ -1,7 +1,7 @@
 """Spreading a long list of independent jobs over the cores, in order."""
 
+import gc
 import itertools
-import multiprocessing
 import os
 import signal
 from collections import deque
@@ -12,6 +12,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _BATCH = 250
+_FEWEST_BATCHES = 3
 _inherited: list[Callable[[Any], Any]] = []
 
 
@@ -23,18 +24,25 @@ def usable_cores() -> int:
 
 def ordered_map(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
     """Like `map`. The workers are forked, so `work` may hold a model without its being copied."""
+    return ordered_batches(lambda batch: map(work, batch), jobs)
+
+
+def ordered_batches(
+    work: Callable[[list[Job]], Iterable[Result]], jobs: Iterable[Job]
+) -> Iterator[Result]:
     remaining = iter(jobs)
-    opening = list(itertools.islice(remaining, 2 * _BATCH))
-    remaining = itertools.chain(opening, remaining)
-    cores = usable_cores()
-    if len(opening) < 2 * _BATCH or cores == 1 or multiprocessing.current_process().daemon:
-        yield from map(work, remaining)
+    batches: Iterator[list[Job]] = iter(lambda: list(itertools.islice(remaining, _BATCH)), [])
+    opening = list(itertools.islice(batches, _FEWEST_BATCHES))
+    batches, cores = itertools.chain(opening, batches), usable_cores()
+    if len(opening) < _FEWEST_BATCHES or cores == 1:
+        yield from itertools.chain.from_iterable(map(work, batches))
         return
-    from concurrent.futures import Future, ProcessPoolExecutor  # noqa: PLC0415 - Slow to import.
+    import multiprocessing  # noqa: PLC0415 - Slow to import, and one message needs neither.
+    from concurrent.futures import Future, ProcessPoolExecutor  # noqa: PLC0415
 
     with ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _adopt, (work,)) as pool:
         pending: deque[Future[list[Result]]] = deque()
-        while batch := list(itertools.islice(remaining, _BATCH)):
+        for batch in batches:
             pending.append(pool.submit(_run, batch))
             if len(pending) > 2 * cores:
                 yield from pending.popleft().result()
@@ -44,8 +52,10 @@ def ordered_map(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[
 
 def _adopt(work: Callable[[Any], Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent reports an interruption, once.
+    gc.freeze()  # Or the collector would touch, and so copy, every page that was inherited.
+    gc.set_threshold(20_000)
     _inherited.append(work)
 
 
 def _run(batch: list[Any]) -> list[Any]:
-    return list(map(_inherited[-1], batch))
+    return list(_inherited[-1](batch))

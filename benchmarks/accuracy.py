@@ -138,10 +138,12 @@ def main():
     parser = common.parser(__doc__)
     parser.add_argument("--peers", nargs="*", choices=_PEERS, default=list(_PEERS))
     parser.add_argument("--sample", type=int, default=2000, help="messages for SpamAssassin")
+    parts = {"trec": on_trec, "spamassassin": on_spamassassin}
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     namespace.enter()
     given = common.parse(parser)
-    on_trec(given)
-    on_spamassassin(given)
+    for name in given.only:
+        parts[name](given)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """CPU, latency and memory beside rspamd, spamd and bogofilter, all trained on the same mail."""
 
+import compileall
 import contextlib
 import os
 import statistics
@@ -11,14 +12,15 @@ from concurrent.futures import ProcessPoolExecutor
 import psutil
 
 from accfilter import Filter
+from accfilter.demo.show import train_on_made_up_mail
 from accfilter.mail.sources import read_index
 from accfilter.mail.stored import recover
 from accfilter.networks import NetworkSet
 from benchmarks import common, generator, peers, rigs
 from benchmarks.generator import MilterTalk, RequestTalk, SmtpTalk
-from testbed import namespace
+from testbed import ROOT, namespace
 from testbed.daemon import COMMAND, clean_environment
-from testbed.processes import free_port, server
+from testbed.processes import free_port, open_folder, server
 from testbed.talk import Smtp
 
 _COLUMNS = (
@@ -131,20 +133,22 @@ def proxy(given):
 
 
 def greeting(given):
-    """A proxy in front knows a client by its address alone, so those are the ones it refuses."""
-    scorer = Filter(common.trec_model(given))
-    addresses = {
-        mail.envelope.client_ip
-        for mail, _ in common.trec_mail(given, common.TREC_TRAINING, common.TREC_CHOSEN_ON)
-    }
+    """In front, a client is known by its address alone, on which TREC's model refuses nobody.
+
+    So this uses the demo's, whose bots all come from one network.
+    """
     namespace.own_every_address()
     with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(open_folder())
+        model = train_on_made_up_mail(folder)
         daemon = stack.enter_context(
-            rigs.accfilter(given, proxy=True, relay=free_port(), placement="front")
+            rigs.accfilter(given, model=model, proxy=True, relay=free_port(), placement="front")
         )
+        addresses = (f"198.19.{number % 256}.{number // 256 + 1}" for number in range(2000))
+        scorer = Filter(model)
         refused = [
             address
-            for address in sorted(addresses - {None})
+            for address in addresses
             if scorer.score(f"Received: from h ({address}) by mx\n\n".encode()).stage == "connect"
         ]
         targets = {
@@ -315,6 +319,7 @@ def main():
     parser.add_argument("--messages", type=int, default=2000)
     namespace.enter()
     given = common.parse(parser)
+    compileall.compile_dir(ROOT / "accfilter", quiet=1)  # As installing it does.
     for name in given.only:
         parts[name](given)
 

@@ -10,9 +10,8 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-import accfilter
 from accfilter.cascade import modelfile
-from accfilter.demo import mail
+from accfilter.demo.show import train_on_made_up_mail
 from testbed.daemon import Daemon
 from testbed.postfix import Postfix
 from testbed.processes import program
@@ -63,11 +62,7 @@ def corpus():
 def site(tmp_path_factory):
     """Made-up mail in `ham/<category>` and `spam`, and `site.model` trained on it."""
     folder = tmp_path_factory.mktemp("site")
-    for number, (kind, message) in enumerate(mail.mailbox(400)):
-        path = folder / ("spam" if kind == "spam" else f"ham/{kind}") / f"{number}.eml"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(message)
-    accfilter.train(ham=folder / "ham", spam=folder / "spam", output=folder / "site.model")
+    train_on_made_up_mail(folder)
     return folder
 
 

@@ -163,9 +163,8 @@ def test_in_front_a_client_cannot_choose_its_address(proxy, sink):
 
 
 def test_proxy_headers_of_both_versions_from_a_balancer(proxy, sink):
-    deny = {"networks": "192.0.2.66"}
-    address = proxy(placement="front", proxy_protocol_peers="127.0.0.1", deny=deny).address("proxy")
-    with Smtp(address, b"PROXY TCP4 192.0.2.66 127.0.0.1 999 25\r\n") as client:
+    address = proxy(placement="front", proxy_protocol_peers="127.0.0.1").address("proxy")
+    with Smtp(address, b"PROXY TCP4 198.19.7.7 127.0.0.1 999 25\r\n") as client:
         assert client.greeting.startswith("554 5.7.1")
     ends = b"".join(socket.inet_pton(socket.AF_INET6, end) for end in ("2001:db8::7", "::1"))
     with Smtp(address, b"\r\n\r\n\0\r\nQUIT\n\x21\x21\0\x24" + ends + b"\0\x07\0\x19") as client:
@@ -191,6 +190,20 @@ def test_nothing_buffered_survives_starttls(proxy, sink, certificate):
         assert client.send(PLAIN + b"x" * 500_000 + b"\r\n").startswith("250")
     assert b"EHLO after.example" in sink.commands
     assert not any(b"injected" in line or b"before" in line for line in sink.commands)
+
+
+def test_a_next_hop_connection_serves_the_next_client_unless_it_is_closing(proxy, sink):
+    address = proxy().address("proxy")
+    replies = iter([None, None, "421 4.7.0 Enough", None])
+    sink.fault = lambda step, line: next(replies) if step == "MAIL" else None
+    for name in ("a", "b", "c"):
+        with Smtp(address) as client:
+            client.say(f"XFORWARD ADDR=192.0.2.1 HELO={name}")
+            assert client.send(PLAIN).startswith("250")
+            client.say("QUIT")
+    said = [delivery.commands[-4] for delivery in sink.deliveries]
+    assert said == [b"XFORWARD ADDR=192.0.2.1 HELO=%b" % name for name in (b"a", b"b", b"c")]
+    wait_until(lambda: sink.commands[-1] == b"QUIT")
 
 
 def test_it_listens_on_ipv6(proxy):

@@ -26,5 +26,7 @@ class Linear:
             return 0.0
         margin = self.bias + self.stage.token_value * sum(map(self._weight_at, tokens))
         if len(grams):
-            margin += float(self.weights.take(grams).sum()) * gram_value(len(grams))
+            margin += float(np.add.reduce(self.weights.take(grams, mode="wrap"))) * gram_value(
+                len(grams)
+            )
         return margin

@@ -4,7 +4,7 @@ import functools
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from accfilter.cli import options, output
 from accfilter.errors import MailboxError
 from accfilter.mail.sources import Finder, Source, read_index
 from accfilter.mail.stored import recover
-from accfilter.parallel import ordered_map
+from accfilter.parallel import ordered_batches
 from accfilter.printable import printable
 from accfilter.verdict import Verdict
 
@@ -25,6 +25,7 @@ _JSON_FIELDS = (
     *("action", "stage", "score", "cost", "category", "reason", "rule"),
     *("client_ip", "helo", "sender", "subject"),
 )
+_GROUP_BYTES = 512 * 1024
 _NOT_MAIL, _UNREADABLE = "skipped as not mail", "unreadable"
 
 
@@ -50,28 +51,16 @@ def command(
 
     With no PATH and no index, it reads standard input.
     """
-    from accfilter.engine.stored import played
-
     part = options.index_part(index, part)
     if not paths and index is None and sys.stdin.isatty():
         raise click.UsageError("name the mail to score, or pipe a message in")
     judge = options.stored_mail_judge(options.settings_from(config, **flags), recipient)
 
-    def scored(judge: "Judge", job: tuple[Source, bool]) -> tuple[str, str]:
-        source, was_named = job
-        try:
-            mail = recover(source.read(), judge.trusted)
-        except MailboxError as error:
-            return _UNREADABLE, f"accfilter: {error}"
-        if not (was_named or mail.is_mail()):
-            return _NOT_MAIL, ""
-        verdict = played(judge, mail, recipient).finish()
-        return verdict.action.value, (_json if as_json else _text)(source.name, verdict)
-
+    scored = functools.partial(_scored, judge, recipient, _json if as_json else _text)
     counts: Counter[str] = Counter()
     with Finder() as finder:
         jobs = _sources(finder, paths or ["-"] * (index is None), index, part)
-        for outcome, line in ordered_map(functools.partial(scored, judge), jobs):
+        for outcome, line in ordered_batches(scored, jobs):
             counts[outcome] += 1
             if outcome == _UNREADABLE:
                 output.note(line)
@@ -83,6 +72,54 @@ def command(
     elif counts[_NOT_MAIL] or (counts.total() > 1 and not as_json):
         output.note(", ".join(f"{count:,} {outcome}" for outcome, count in counts.most_common()))
     sys.exit(1 if counts[_UNREADABLE] else 0)
+
+
+def _scored(
+    judge: "Judge",
+    recipient: str | None,
+    line_for: Callable[[str, Verdict], str],
+    jobs: list[tuple[Source, bool]],
+) -> Iterator[tuple[str, str]]:
+    """Yield each job's outcome and its line."""
+    from accfilter.engine.stored import played_together
+
+    for group in _read_in_groups(jobs):
+        mails = {
+            number: recover(data, judge.trusted)
+            for number, (_, _, data) in enumerate(group)
+            if isinstance(data, bytes)
+        }
+        mails = {
+            number: mail for number, mail in mails.items() if group[number][1] or mail.is_mail()
+        }
+        transactions = played_together(judge, list(mails.values()), recipient)
+        verdicts = {number: own.finish() for number, own in zip(mails, transactions, strict=True)}
+        for number, (source, _, data) in enumerate(group):
+            if verdict := verdicts.get(number):
+                yield verdict.action.value, line_for(source.name, verdict)
+            else:
+                yield (
+                    (_NOT_MAIL, "")
+                    if isinstance(data, bytes)
+                    else (_UNREADABLE, f"accfilter: {data}")
+                )
+
+
+def _read_in_groups(
+    jobs: list[tuple[Source, bool]],
+) -> Iterator[list[tuple[Source, bool, bytes | MailboxError]]]:
+    group: list[tuple[Source, bool, bytes | MailboxError]] = []
+    size = 0
+    for source, was_named in jobs:
+        try:
+            group.append((source, was_named, data := source.read()))
+            size += len(data)
+        except MailboxError as error:
+            group.append((source, was_named, error))
+        if size > _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    yield group
 
 
 def _sources(

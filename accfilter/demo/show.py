@@ -22,6 +22,7 @@ from accfilter.protocols.replay.answer import Target
 
 Say = Callable[[str], None]
 
+_MODEL = "site.model"
 _TRAINING_HAM = 400
 _SCENES = (
     ("A bot on a home line", mail.bot, "spam"),
@@ -45,13 +46,19 @@ class _Sink:
         return "250 2.0.0 Delivered"
 
 
+def train_on_made_up_mail(folder: Path) -> Path:
+    """Write the mail into `ham/KIND` and `spam`, and return the model's path."""
+    for number, (kind, message) in enumerate(mail.mailbox(_TRAINING_HAM)):
+        path = folder / ("spam" if kind == "spam" else f"ham/{kind}") / f"{number}.eml"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(message)
+    train(ham=folder / "ham", spam=folder / "spam", output=folder / _MODEL)
+    return folder / _MODEL
+
+
 def run(folder: Path, say: Say) -> None:
     say(f"Training on {2 * _TRAINING_HAM} made-up messages...")
-    for number, (kind, message) in enumerate(mail.mailbox(_TRAINING_HAM)):
-        path = folder / ("spam" if kind == "spam" else "ham") / f"{number}.eml"
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(message)
-    train(ham=folder / "ham", spam=folder / "spam", output=folder / "demo.model")
+    train_on_made_up_mail(folder)
     asyncio.run(_perform(folder, say))
     say(
         "Next, train on your own mail: accfilter train --ham ~/Maildir --spam ~/Maildir/.Junk -o site.model"
@@ -65,7 +72,7 @@ async def _perform(folder: Path, say: Say) -> None:
     )
     config = folder / "accfilter.yaml"
     settings = {
-        "model": "demo.model",
+        "model": _MODEL,
         "mode": "enforce",
         "proxy": "127.0.0.1:0",
         "relay": f"127.0.0.1:{server.sockets[0].getsockname()[1]}",

@@ -1,6 +1,6 @@
 """Judging stored mail as `enforce` would have, had its first outside client connected to us."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from accfilter.cascade.model import Model
 from accfilter.cascade.overlay import Overlay
@@ -33,13 +33,24 @@ def judge_for_stored_mail(
 
 def played(judge: Judge, mail: StoredMail, recipient: str | None = None) -> Transaction:
     """Play a message into a transaction, up to the point where `finish` gives the verdict."""
-    envelope = mail.envelope
-    client = Client(envelope.client_ip, envelope.client_name, has_named_recipient=True)
-    transaction = Transaction(judge, "stored", client)
-    transaction.connect()
-    transaction.mail(envelope.helo, envelope.sender)
-    if recipient is not None:
-        transaction.recipient_accepted(recipient)
-    transaction.headers(mail.header_block)
-    transaction.body(mail.body)
-    return transaction
+    return played_together(judge, [mail], recipient)[0]
+
+
+def played_together(
+    judge: Judge, mails: Sequence[StoredMail], recipient: str | None = None
+) -> list[Transaction]:
+    """Take all the messages through each step in turn, which keeps its code in the CPU's caches."""
+    clients = (Client(*mail.envelope[:2], has_named_recipient=True) for mail in mails)
+    transactions = [Transaction(judge, "stored", client) for client in clients]
+    pairs = list(zip(transactions, mails, strict=True))
+    for transaction in transactions:
+        transaction.connect()
+    for transaction, mail in pairs:
+        transaction.mail(mail.envelope.helo, mail.envelope.sender)
+        if recipient is not None:
+            transaction.recipient_accepted(recipient)
+    for transaction, mail in pairs:
+        transaction.headers(mail.header_block)
+    for transaction, mail in pairs:
+        transaction.body(mail.body)
+    return transactions

@@ -98,13 +98,12 @@ class Transaction:
 
     def refusal_of_sender(self) -> Verdict | None:
         ruling = self._ruling()
-        if ruling.action is Action.REJECT or ruling.action is Action.DEFER:
-            self._envelope_refusal = self._verdict(ruling, Mode.ENFORCE)
-        return (
-            self.report(self._verdict(ruling, self.judge.mode))
-            if self._may_act_now(ruling)
-            else None
-        )
+        if ruling.action is Action.ACCEPT or ruling.action is Action.TAG:
+            return None
+        self._envelope_refusal = self._verdict(ruling, Mode.ENFORCE)
+        if not self._may_act_now(ruling):
+            return None
+        return self.report(self._envelope_refusal._replace(mode=self.judge.mode))
 
     def question(self, stage: int) -> Question | None:
         """Return what to look up after MAIL or BODY, if anything."""

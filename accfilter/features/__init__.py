@@ -22,7 +22,7 @@ class Stage(NamedTuple):
 
 
 STAGES = (
-    Stage("connect", 17, 0.3),
+    Stage("connect", 18, 0.3),
     Stage("mail", 17, 0.25),
     Stage("headers", 18, 0.1),
     Stage("body", 19, 0.04),

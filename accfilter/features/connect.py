@@ -5,22 +5,24 @@ from accfilter.features.hashing import Features
 from accfilter.features.names import MAX_NAME_LENGTH, host_tokens
 from accfilter.mail.envelope import Envelope
 
-_PREFIX_BYTES = {4: (1, 2, 3, 4), 16: (2, 4, 6, 8)}
-
 
 def extract(envelope: Envelope) -> Features:
     packed = networks.pack(envelope.client_ip) if envelope.client_ip else None
     if packed is None:
         return Features([])
-    tokens = [f"client in {_prefix(packed, size)}" for size in _PREFIX_BYTES[len(packed)]]
+    if len(packed) == 4:
+        a, b, c, d = packed
+        prefixes = [f"{a}/8", f"{a}.{b}/16", f"{a}.{b}.{c}/24", f"{a}.{b}.{c}.{d}/32"]
+    else:
+        prefixes = [f"{packed[:size].hex(':', 2)}::/{8 * size}" for size in (2, 4, 6, 8)]
+    if envelope.client_name is None:
+        # An address must say more when it speaks alone, so it then has weights of its own.
+        return Features(
+            ["client name unknown", *[f"client address alone in {own}" for own in prefixes]]
+        )
+    tokens = [f"client in {prefix}" for prefix in prefixes]
     if envelope.client_name:
         tokens += host_tokens("client name", envelope.client_name[-MAX_NAME_LENGTH:])
-    elif envelope.client_name is not None:
+    else:
         tokens.append("client has no verified name")
     return Features(tokens)
-
-
-def _prefix(packed: bytes, size: int) -> str:
-    if len(packed) == 4:
-        return f"{'.'.join(map(str, packed[:size]))}/{8 * size}"
-    return f"{packed[:size].hex(':', 2)}::/{8 * size}"

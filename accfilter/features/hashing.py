@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 Slots = NDArray[np.uint32]
 
 GRAM_BYTES = 4
-_GOLDEN_RATIO = np.uint32(2654435761)  # Knuth's multiplicative hash
+_GRAM = np.dtype("<u4")
+_SHIFTS = [np.array(32 - bits, _GRAM) for bits in range(33)]
+_GOLDEN_RATIO = np.array(2654435761, _GRAM)  # Knuth's multiplicative hash
 # Without UTF-8's lead bytes an alphabet's letter takes one byte and an ideograph two, so that a
 # gram spans four letters or two ideographs, which is about a word in either.
 _LEAD_BYTES = bytes(range(0xC2, 0xF0))
@@ -34,15 +36,18 @@ def gram_bytes(text: str) -> bytes:
 
 def token_slots(tokens: list[str], bits: int) -> list[int]:
     mask = (1 << bits) - 1
-    return [zlib.crc32(token.encode("utf-8", "replace")) & mask for token in tokens]
+    try:
+        return [checksum & mask for checksum in map(zlib.crc32, map(str.encode, tokens))]
+    except UnicodeEncodeError:
+        return token_slots([token.encode("utf-8", "replace").decode() for token in tokens], bits)
 
 
 def gram_slots(data: bytes, bits: int) -> Slots:
     """Return the slot of the gram that starts at each byte."""
-    count = max(len(data) - GRAM_BYTES + 1, 0)
-    grams: Slots = np.ndarray((count,), "<u4", data, strides=(1,))
-    slots = grams * _GOLDEN_RATIO
-    slots >>= 32 - bits
+    # Copied first, since numpy multiplies an overlapping view several times more slowly.
+    slots: Slots = np.ndarray(max(len(data) - GRAM_BYTES + 1, 0), _GRAM, data, 0, (1,)).copy()
+    slots *= _GOLDEN_RATIO
+    slots >>= _SHIFTS[bits]
     return slots
 
 
@@ -51,8 +56,8 @@ def distinct_gram_slots(text: str, bits: int) -> Slots:
     slots.sort()
     is_first = np.empty(len(slots), bool)
     is_first[:1] = True
-    np.not_equal(slots[1:], slots[:-1], out=is_first[1:])
-    return slots[is_first]
+    np.not_equal(slots[1:], slots[:-1], is_first[1:])
+    return slots.compress(is_first)
 
 
 def gram_value(distinct_grams: int) -> float:

@@ -20,7 +20,9 @@ _PLACE_ONLY = (
     *("list-unsubscribe-post", "list-post", "feedback-id", "thread-index", "importance"),
     *("x-msmail-priority", "content-disposition", "content-language"),
 )
-_FIELDS = FieldPicker([*_READ_AS_TEXT, *_READ_APART, *_PLACE_ONLY])
+_NAMES = (*_READ_AS_TEXT, *_READ_APART, *_PLACE_ONLY)
+_FIELDS = FieldPicker(_NAMES)
+_SUCCESSIONS = {(a.encode(), b.encode()): f"field {a} then {b}" for a in _NAMES for b in _NAMES}
 _TEXT_KEYS = [name.encode() for name in _READ_AS_TEXT]
 
 # The only features here that depend on the envelope.
@@ -37,23 +39,23 @@ _FILTER_TAG = re.compile(
     rf"(?:[\]}})>]|\*+|\++):? ?|^{_FILTER_WORD}: ?",
     re.IGNORECASE,
 )
+_TAG_MARK = re.compile(r"[\[{(<*+:]")
 _DOMAIN_IN_NAME = re.compile(r"(?<![\w-])(?:[a-z0-9-]++\.)+[a-z]{2,}")
 _DATE_WORDS = re.compile(rb"[A-Z][a-z]{2}\b")
 
 
 def without_filter_tags(subject: str) -> str:
     """Remove another filter's verdict, which stored junk has and arriving junk has not."""
-    return _FILTER_TAG.sub("", subject).strip()
+    return (_FILTER_TAG.sub("", subject) if _TAG_MARK.search(subject) else subject).strip()
 
 
 def extract(envelope: Envelope, header_block: bytes) -> Features:
     fields = _FIELDS.first(header_block)
-    order = [name.decode() for name in fields]
-    tokens = [f"field {first} then {second}" for first, second in itertools.pairwise(order)]
+    tokens = list(map(_SUCCESSIONS.__getitem__, itertools.pairwise(fields)))
 
     display_name, author = name_and_address(fields.get(b"from", b"")[:512])
     author_domain = domain_of(author)[-MAX_NAME_LENGTH:]
-    if claimed := _DOMAIN_IN_NAME.search(display_name.lower()):
+    if "." in display_name and (claimed := _DOMAIN_IN_NAME.search(display_name.lower())):
         tokens.append(f"domain in display name and From {agreement(claimed[0], author_domain)}")
     if envelope.sender:
         sender_domain = domain_of(envelope.sender)[-MAX_NAME_LENGTH:]

@@ -31,7 +31,7 @@ def extract(envelope: Envelope) -> Features:
         local_part = _EXTENSION.sub("", sender.rpartition("@")[0])
         tokens += host_tokens("sender", domain)
         tokens += [f"sender {local_part}@{domain}", f"sender's mailbox shape {shape(local_part)}"]
-        tokens += (f"sender's mailbox word {word}" for word in words(local_part))
+        tokens += [f"sender's mailbox word {word}" for word in words(local_part)]
         if helo:
             tokens.append(f"sender and HELO {agreement(domain, helo)}")
         if name is not None:

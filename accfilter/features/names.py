@@ -1,5 +1,6 @@
 """Describing host names, domains and other identifiers."""
 
+import functools
 import re
 import string
 
@@ -16,23 +17,29 @@ _WORD = re.compile(r"[^\W\d_]{2,}")
 
 def shape(text: str) -> str:
     """Reduce text to its runs of lower case, upper case, digits and marks: `Ab-12` is `Aa-9`."""
-    return _REPEATS.sub("", text[:80].translate(_CLASSES))[:24]
+    return _without_repeats(text[:80].translate(_CLASSES))
+
+
+@functools.lru_cache(maxsize=1024)
+def _without_repeats(classes: str) -> str:
+    return _REPEATS.sub("", classes)[:24]
 
 
 def words(text: str) -> list[str]:
     return _WORD.findall(text)[:8]
 
 
-def host_tokens(role: str, host: str) -> list[str]:
+@functools.lru_cache(maxsize=512)
+def host_tokens(role: str, host: str) -> tuple[str, ...]:
     domain = registered_domain(host)
     prefix = host.removesuffix(domain)
-    return [
+    return (
         f"{role} domain {domain}",
         f"{role} ends .{host.rpartition('.')[2]}",
         f"{role} shape {shape(prefix)}",
-        f"{role} digits {min(sum(map(str.isdigit, host)), 8) // 2 * 2}",
-        *(f"{role} word {word}" for word in words(prefix)),
-    ]
+        f"{role} digits {min(host.translate(_CLASSES).count('9'), 8) // 2 * 2}",
+        *[f"{role} word {word}" for word in words(prefix)],
+    )
 
 
 def agreement(first: str, second: str) -> str:

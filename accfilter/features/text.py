@@ -16,18 +16,25 @@ _LOOKALIKES = str.maketrans(
 
 
 def sample(text: str, head: int, tail: int) -> str:
+    """Return the start and the end, with single spaces. The middle of a long text is not touched."""
+    if len(text) > 2 * (head + tail):
+        start, end = text[: head * 3 // 2], text[len(text) - tail * 2 :]
+        start, end = " ".join(start.split()), " ".join(end.split())
+        if len(start) > head and len(end) >= tail:
+            return f"{start[:head]} {end[len(end) - tail :]}"
+    text = " ".join(text.split())
     return text if len(text) <= head + tail else f"{text[:head]} {text[len(text) - tail :]}"
 
 
 def plain(text: str, head: int, tail: int, role: str, tokens: list[str]) -> str:
     """Return the start and end of `text` as a reader sees it, and add any disguises to `tokens`."""
     if text.isascii():
-        return sample(" ".join(text.split()), head, tail).lower()
+        return sample(text, head, tail).lower()
     if _INVISIBLE.search(text):
         if _INVISIBLE_IN_WORD.search(text):
             tokens.append(f"{role} has invisible characters inside words")
         text = _INVISIBLE.sub("", text)
-    text = sample(" ".join(text.split()), head, tail)
+    text = sample(text, head, tail)
     if _STYLED_LETTER.search(text):
         tokens.append(f"{role} has styled letters")
     text = unicodedata.normalize("NFKC", text).lower()

@@ -7,7 +7,7 @@ bad neighbourhood. So each view has refusal floors of its own, set on ham seen t
 from accfilter.mail.envelope import Envelope
 
 VIEWS = ("whole client", "no name", "no HELO", "address only", "no client")
-WHOLE_CLIENT, NO_CLIENT = 0, 4
+WHOLE_CLIENT, NO_NAME, NO_CLIENT = 0, 1, 4
 
 
 def view_of(envelope: Envelope) -> int:

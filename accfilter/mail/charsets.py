@@ -1,6 +1,7 @@
 """Turning bytes into text when the declared charset may be wrong, unknown or missing. Never raises."""
 
 import codecs
+import functools
 from encodings.aliases import aliases
 
 # Mailers label text with a charset and then write its superset.
@@ -33,8 +34,15 @@ _PUNCTUATION = str.maketrans("", "", "-_ \"'")
 _NOT_ASCII_COMPATIBLE = ("utf_16", "utf_32", "utf_7", "iso2022", "hz")
 
 
+@functools.lru_cache(maxsize=64)
+def _codec_for(charset: str) -> str:
+    return _CODECS.get(charset.lower().translate(_PUNCTUATION), "utf_8")
+
+
 def decode(data: bytes, charset: str = "") -> str:
-    codec = _CODECS.get(charset.lower().translate(_PUNCTUATION), "utf_8") if charset else "utf_8"
+    if not charset and data.isascii():
+        return data.decode()
+    codec = _codec_for(charset)
     if codec.startswith(_NOT_ASCII_COMPATIBLE):
         try:
             return data.decode(codec, "replace").encode("utf-8", "replace").decode()

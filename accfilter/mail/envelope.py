@@ -4,6 +4,7 @@ Throughout, None means *unknown* (this source cannot tell us) and "" means *abse
 that there is none). Only the second is evidence.
 """
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -21,13 +22,18 @@ class Envelope(NamedTuple):
     sender: str | None = None
 
 
+@functools.lru_cache(maxsize=256)
+def _outside_address(address: str) -> str | None:
+    return None if address in networks.INTERNAL else networks.canonical(address)
+
+
 def client_envelope(address: str | None, name: str | None, helo: str | None = None) -> Envelope:
     """Build an envelope from a client as an MTA reports it.
 
     An internal address is no evidence, and neither are the name and HELO that go with it.
     """
-    client_ip = networks.canonical(address) if address else None
-    if client_ip is None or client_ip in networks.INTERNAL:
+    client_ip = _outside_address(address) if address else None
+    if client_ip is None:
         return Envelope()
     if name is not None:
         name = name.lower().rstrip(".")
@@ -43,7 +49,8 @@ def mailbox_address(path: str) -> str:
     address = path.strip()
     if address.startswith("<"):
         address = address[1 : address.rfind(">")] if ">" in address else address[1:]
-    address = _SOURCE_ROUTE.sub("", address.strip())
+    if (address := address.strip()).startswith("@"):
+        address = _SOURCE_ROUTE.sub("", address)
     if quoted := _QUOTED_LOCAL_PART.match(address):
         return _ESCAPE.sub(r"\1", quoted[1]) + address[quoted.end() :]
     return address

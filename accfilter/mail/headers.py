@@ -17,9 +17,9 @@ from accfilter.mail.transfer import decode_base64
 MAX_BLOCK_BYTES = 256 * 1024
 MAX_VALUE_BYTES = 2048
 
-FIELD_VALUE = rb"[^\n]*(?:\n[ \t][^\n]*)*+"
+FIELD_VALUE = rb".*+(?:\n[ \t].*+)*+"
 # As in Postfix, the header ends at the first line that is not a field, blank or not.
-BLOCK_END = re.compile(rb"\n(?![ \t]|[!-9;-~]+[ \t]*:)")
+BLOCK_END = re.compile(rb"\n(?![ \t]|[!-9;-~]++[ \t]*+:)")
 
 _ENCODED_WORD = rb"=\?([^?\s]{1,40})\?([bBqQ])\?([^?]*)\?="
 _ENCODED_WORDS = re.compile(_ENCODED_WORD)
@@ -43,8 +43,12 @@ class FieldPicker:
     """Finds the named fields of a block in one pass."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        choices = "|".join(sorted(names)).encode()
-        self.pattern = re.compile(rb"\n(%b)[ \t]*:(%b)" % (choices, FIELD_VALUE), re.IGNORECASE)
+        names = sorted(names)
+        choices, initials = "|".join(names).encode(), "".join({name[0] for name in names}).encode()
+        # The look-ahead spares most other fields from being tried against every name.
+        self.pattern = re.compile(
+            rb"\n(?=[%b])(%b)[ \t]*:(%b)" % (initials, choices, FIELD_VALUE), re.IGNORECASE
+        )
 
     def first(self, block: bytes) -> dict[bytes, bytes]:
         """Map each lower-case name to its first value, unfolded, in the order of the block."""

@@ -6,6 +6,7 @@ first and the last, so that padding in front does not hide the text.
 """
 
 import binascii
+import functools
 import re
 from collections import deque
 from dataclasses import dataclass, field
@@ -22,9 +23,8 @@ MAX_BOUNDARY_LINES = 50_000
 _MAX_PART_HEADER_BYTES = 16 * 1024
 _MAX_BOUNDARY_BYTES = 1000
 
-_MIME_FIELDS = headers.FieldPicker(
-    ["content-type", "content-transfer-encoding", "content-disposition"]
-)
+_MIME_NAMES = (b"content-type", b"content-transfer-encoding", b"content-disposition")
+_MIME_FIELDS = headers.FieldPicker(name.decode() for name in _MIME_NAMES)
 _MEDIA_TYPE = re.compile(rb"[\w.+-]{1,40}/[\w.+-]{1,80}")
 _MBOX_QUOTING = re.compile(rb"\n>+From ")
 
@@ -69,6 +69,22 @@ class Body:
     parts: list[Part]
     """The first parts of every kind, containers included, in order."""
     text_parts: list[Part]
+
+
+@functools.lru_cache(maxsize=128)
+def _described(
+    content_type: bytes | None, encoding: bytes | None, disposition: bytes | None
+) -> tuple[bytes, tuple[str, str, str, str]]:
+    """Return a part's boundary, and its first four attributes."""
+    named = headers.parameters(content_type or b"")
+    media_type = _MEDIA_TYPE.match(content_type or b"")
+    filename = disposition and headers.parameters(disposition).get(b"filename")
+    return named.get(b"boundary", b"").rstrip(), (
+        media_type[0].decode().lower() if media_type else "text/plain",
+        (encoding or b"").strip(b'"; ').decode("latin-1").lower(),
+        named.get(b"charset", b"").decode("latin-1").lower(),
+        headers.decode_words(filename or named.get(b"name", b"")),
+    )
 
 
 class BodyScanner:
@@ -157,23 +173,15 @@ class BodyScanner:
 
     def _open_part(self, block: bytes) -> None:
         fields = _MIME_FIELDS.first(block)
-        content_type = fields.get(b"content-type", b"")
-        named = headers.parameters(content_type)
-        media_type = _MEDIA_TYPE.match(content_type)
-        filename = headers.parameters(fields.get(b"content-disposition", b"")).get(b"filename")
-        part = Part(
-            media_type[0].decode().lower() if media_type else "text/plain",
-            fields.get(b"content-transfer-encoding", b"").strip(b'"; ').decode("latin-1").lower(),
-            named.get(b"charset", b"").decode("latin-1").lower(),
-            headers.decode_words(filename or named.get(b"name", b"")),
-        )
+        boundary, description = _described(*map(fields.get, _MIME_NAMES))
+        part = Part(*description)
         has_room = len(self._parts) < MAX_LISTED_PARTS
         if has_room:
             self._parts.append(part)
         self._part_header = None
         self._in_preamble = part.media_type.startswith("multipart/")
         if self._in_preamble:
-            if boundary := named.get(b"boundary", b"").rstrip():
+            if boundary:
                 self._boundaries.add(boundary)
             # If the boundary never comes, mail readers show all that follows as text.
             self._text = Part("text/plain", part.encoding, part.charset)
@@ -186,7 +194,7 @@ class BodyScanner:
         part, self._text = self._text, None
         if part is None or (at_boundary and self._in_preamble):
             return
-        if part.head.strip() or part.tail.strip():
+        if any(kept and not kept.isspace() for kept in (part.head, part.tail)):
             kept = self._first_texts if len(self._first_texts) < FIRST_TEXTS else self._last_texts
             kept.append(part)
 

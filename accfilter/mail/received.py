@@ -33,9 +33,9 @@ _PATTERNS = [re.compile(form, re.IGNORECASE) for form in _FORMS]
 _EXIM_PATTERNS = [re.compile(form, re.IGNORECASE) for form in _EXIM_FORMS]
 _CLAUSES = re.compile(r"from (.+?) by (\S+)(.*)", re.IGNORECASE)
 # Fetching mail, or delivering it inside a site, is not a client sending it.
-_NOT_A_HANDOVER = re.compile(r" with (?:POP|IMAP|LMTP|HTTPS?\b|mapi)|fetchmail|getmail", re.I)
-_LOGGED_IN = re.compile(r" with (?:E|UTF8)SMTPS?A\b", re.IGNORECASE)  # RFC 3848
-_QUEUE_ID = re.compile(rb"\sid\s+([A-Za-z0-9][\w-]{5,})")
+_NOT_A_HANDOVER = re.compile(r" with (?:pop|imap|lmtp|https?\b|mapi)")
+_LOGGED_IN = re.compile(r" with (?:e|utf8)smtps?a\b")  # RFC 3848
+_QUEUE_ID = re.compile(rb"id(?<=\sid)\s+([A-Za-z0-9][\w-]{5,})")
 # Exchange Online passes mail among its own servers on public addresses.
 _EXCHANGE_ONLINE = networks.NetworkSet(["2603:1000::/24"])
 
@@ -60,10 +60,12 @@ class Edge(NamedTuple):
 def parse_hop(value: str) -> Hop | None:
     """Return the client named by one unfolded Received value, or None if it names none."""
     clauses = _CLAUSES.match(value)
-    if clauses is None or _NOT_A_HANDOVER.search(clauses[3]):
+    if clauses is None:
         return None
-    client, receiver, rest = clauses.groups()
-    is_exim = "(Exim " in rest or "helo=" in client
+    client, receiver, rest = clauses[1], clauses[2], clauses[3].lower()
+    if _NOT_A_HANDOVER.search(rest) or "fetchmail" in rest or "getmail" in rest:
+        return None
+    is_exim = "(exim " in rest or "helo=" in client
     for pattern in _EXIM_PATTERNS + _PATTERNS if is_exim else _PATTERNS:
         found = pattern.match(client)
         if found is None or (address := networks.canonical(found["ip"])) is None:

@@ -2,6 +2,7 @@
 
 import abc
 import enum
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -100,6 +101,11 @@ class Store(abc.ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def packed(item: Item, content: bytes) -> bytes:
+    """Compress what is kept for good. For what soon goes, that costs more than it saves."""
+    return zlib.compress(content, int(item.shelf in (Shelf.FIRST_SET, Shelf.CORRECTIONS)))
 
 
 def require_known_format(name: str, version: int) -> None:

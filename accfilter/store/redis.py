@@ -10,7 +10,15 @@ from typing import Any
 import redis
 
 from accfilter.errors import StoreError
-from accfilter.store.contract import FORMAT_VERSION, Item, Mark, Shelf, Store, require_known_format
+from accfilter.store.contract import (
+    FORMAT_VERSION,
+    Item,
+    Mark,
+    Shelf,
+    Store,
+    packed,
+    require_known_format,
+)
 from accfilter.store.query import Query, Record, encoded
 from accfilter.verdict import Action, Verdict
 
@@ -141,7 +149,7 @@ class RedisStore(Store):
     def keep(self, entries: Iterable[tuple[Item, bytes]]) -> None:
         with self._together() as commands:
             for item, content in entries:
-                commands.hset(_contents(item.shelf), item.key, zlib.compress(content, 1))
+                commands.hset(_contents(item.shelf), item.key, packed(item, content))
                 commands.hset(_labels(item.shelf), item.key, _label(item))
 
     def items(self, shelf: Shelf) -> list[Item]:
@@ -157,8 +165,8 @@ class RedisStore(Store):
 
     def content(self, shelf: Shelf, key: str) -> bytes | None:
         with self._explained():
-            packed = self._server.hget(_contents(shelf), key)
-            return zlib.decompress(packed) if packed else None
+            data = self._server.hget(_contents(shelf), key)
+            return zlib.decompress(data) if data else None
 
     def discard(self, shelf: Shelf, keys: Iterable[str]) -> None:
         with self._together() as commands:

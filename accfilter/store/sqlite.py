@@ -11,7 +11,15 @@ from typing import Any
 
 from accfilter.errors import StoreError
 from accfilter.files import hand_to_owner_of_folder
-from accfilter.store.contract import FORMAT_VERSION, Item, Mark, Shelf, Store, require_known_format
+from accfilter.store.contract import (
+    FORMAT_VERSION,
+    Item,
+    Mark,
+    Shelf,
+    Store,
+    packed,
+    require_known_format,
+)
 from accfilter.store.query import Query, Record, encoded
 from accfilter.verdict import Verdict
 
@@ -113,8 +121,7 @@ class SqliteStore(Store):
 
     def keep(self, entries: Iterable[tuple[Item, bytes]]) -> None:
         rows = [
-            (*item[:4], json.dumps(item.facts), zlib.compress(content, 1))
-            for item, content in entries
+            (*item[:4], json.dumps(item.facts), packed(item, content)) for item, content in entries
         ]
         with self._writing() as db:
             db.executemany("INSERT OR REPLACE INTO items VALUES (?, ?, ?, ?, ?, ?)", rows)

@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.sparse import csr_matrix
+from scipy.sparse import csr_matrix, vstack
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 from accfilter.cascade.linear import Linear
 from accfilter.cascade.search import Floats
-from accfilter.features import STAGES
+from accfilter.features import CONNECT, STAGES
 from accfilter.training.dataset import Dataset, Mask
 
 # The stages are fitted apart and their margins summed. A joint fit leans on whatever separates the
@@ -49,10 +49,18 @@ def fit_linear(
 
 
 def fit_stages(data: Dataset, include: Mask) -> list[Linear]:
-    return [
-        Linear(STAGES[stage], *fit_linear(stage, rows, data.is_spam, data.weights * include))
-        for stage, rows in enumerate(data.matrices)
-    ]
+    classifiers = []
+    for stage, rows in enumerate(data.matrices):
+        # Each client teaches twice: as it was, and as a proxy in front of Postfix sees it.
+        versions = [rows, data.addresses_alone] if stage == CONNECT else [rows]
+        labels, weights = (
+            np.tile(column, len(versions)) for column in (data.is_spam, data.weights * include)
+        )
+        fitted = fit_linear(
+            stage, vstack(versions, "csr") if stage == CONNECT else rows, labels, weights
+        )
+        classifiers.append(Linear(STAGES[stage], *fitted))
+    return classifiers
 
 
 def margins(classifiers: Sequence[Linear], matrices: Sequence[csr_matrix]) -> Floats:

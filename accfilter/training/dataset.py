@@ -1,5 +1,6 @@
 """Examples as sparse matrices, with the weight that each should have in a fit."""
 
+import functools
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
@@ -8,8 +9,9 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_matrix
 
 from accfilter.cascade.search import Floats
-from accfilter.features import STAGES, Stage
-from accfilter.features.hashing import Hashed, gram_value
+from accfilter.features import CONNECT, STAGES, Arrival, Stage, extract
+from accfilter.features.hashing import Hashed, gram_value, hashed
+from accfilter.features.views import NO_NAME, seen_through
 from accfilter.training.examples import Example
 
 Mask = NDArray[np.bool_]
@@ -48,6 +50,17 @@ class Dataset:
         users = np.array([example.user for example in examples], object)
         for members in (self.is_spam, ~self.is_spam):
             self.weights[members] = _capped(self.weights[members], users[members], user_share)
+
+    def envelope_matrix(self, stage: int, view: int) -> csr_matrix:
+        """Return an envelope stage's rows as they would be with part of the client unknown."""
+        arrivals = (Arrival(seen_through(view, example.envelope)) for example in self.examples)
+        return matrix(
+            STAGES[stage], [hashed(extract(stage, own), STAGES[stage].bits) for own in arrivals]
+        )
+
+    @functools.cached_property
+    def addresses_alone(self) -> csr_matrix:
+        return self.envelope_matrix(CONNECT, NO_NAME)
 
     def __len__(self) -> int:
         return len(self.examples)

@@ -7,12 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accfilter.cascade.search import Floats
-from accfilter.features import CONNECT, MAIL, STAGES, Arrival, extract
-from accfilter.features.hashing import hashed
-from accfilter.features.views import VIEWS, seen_through
+from accfilter.features import CONNECT, MAIL, STAGES
+from accfilter.features.views import VIEWS
 from accfilter.mail.domains import registered_domain
 from accfilter.training.classifiers import fit_stages, margins
-from accfilter.training.dataset import Dataset, Mask, matrix
+from accfilter.training.dataset import Dataset, Mask
 from accfilter.training.examples import Example
 
 STRANGER_FOLDS = 6
@@ -44,19 +43,7 @@ class StrangerFolds:
         self._data = data
         self._splits = list(_stranger_splits(data))
         self._envelope_views = [
-            [
-                matrix(
-                    STAGES[stage],
-                    [
-                        hashed(
-                            extract(stage, Arrival(seen_through(view, example.envelope))),
-                            STAGES[stage].bits,
-                        )
-                        for example in data.examples
-                    ],
-                )
-                for stage in (CONNECT, MAIL)
-            ]
+            [data.envelope_matrix(stage, view) for stage in (CONNECT, MAIL)]
             for view in range(len(VIEWS))
         ]
 

@@ -34,7 +34,7 @@ class Content:
             if self._reserved.covers(lowered, value) and len(self.forged) < _MOST_FORGED:
                 self.forged.append((lowered, number))
         if self._size < MAX_BLOCK_BYTES and self._lines is not None:
-            self._lines.append(name + self._colon + value.removesuffix(b"\0"))
+            self._lines.append(data)
             self._size += len(data)
         else:
             self._is_whole = False
@@ -42,7 +42,11 @@ class Content:
     def end_header(self) -> None:
         if self._lines is None:
             return
-        header, self._lines = with_lf(b"\n".join(self._lines)), None
+        colon = self._colon
+        header, self._lines = (
+            with_lf(b"\n".join([data[:-1].replace(b"\0", colon, 1) for data in self._lines])),
+            None,
+        )
         self._transaction.headers(b"\n" + header[:MAX_BLOCK_BYTES])
         if self._is_whole and self._transaction.wants_copy:
             self.spool = Spool(self._service.spools, self._transaction.judge.settings.limits)

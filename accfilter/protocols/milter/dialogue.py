@@ -79,6 +79,9 @@ class MilterDialogue(Dialogue):
                 if len(payload) > 1 and payload[0] in codec.MACRO_STAGES:
                     self._macros[payload[0]] = payload
                 continue
+            if command == codec.HEADER and self._content is not None and command in self._silent:
+                self._content.field(payload)  # Most packets are these.
+                continue
             answer = self._answer(command, payload)
             if self.pending is not None or self.is_over:
                 break

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self, cast
 
 from accfilter.addresses import Address
@@ -44,6 +44,10 @@ class SmtpClient(asyncio.Protocol):
         self._timeout = timeout
         self._can_write = asyncio.Event()
         self._can_write.set()
+        self._loop = asyncio.get_running_loop()
+        self._deadline: float | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._has_timed_out = False
 
     @classmethod
     async def connect(cls, address: Address, timeout: float) -> Self:
@@ -71,6 +75,17 @@ class SmtpClient(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._inbox.end()
         self._can_write.set()
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _check_deadline(self) -> None:
+        # One timer that looks at the clock is cheaper than a new timer for every reply.
+        self._timer = None
+        if self._deadline is not None and self._loop.time() >= self._deadline:
+            self._has_timed_out = True
+            self._inbox.end()
+        elif self._deadline is not None:
+            self._timer = self._loop.call_at(self._deadline + 0.01, self._check_deadline)
 
     def pause_writing(self) -> None:
         self._can_write.clear()
@@ -87,30 +102,38 @@ class SmtpClient(asyncio.Protocol):
         if not self._transport.is_closing():
             self._transport.write(data)
 
-    async def command(self, line: str) -> Reply:
+    async def command(self, line: str, preceded_by: Sequence[str] = ()) -> Reply:
+        """The commands before it are pipelined (RFC 2920), and their replies dropped."""
         if len(self._inbox):  # Taking this for the answer could pass on a 250 that nobody gave.
             raise PeerError(f"it spoke out of turn: {(await self.reply()).text!r}")
-        self.send(line.encode("utf-8", "surrogateescape") + b"\r\n")
+        self.send("\r\n".join([*preceded_by, line, ""]).encode("utf-8", "surrogateescape"))
+        for _ in preceded_by:
+            await self.reply()
         return await self.reply()
 
     async def reply(self) -> Reply:
         lines: list[bytes] = []
+        self._deadline = self._loop.time() + self._timeout
+        if self._timer is None and not self._inbox.has_ended:
+            self._check_deadline()
         try:
-            async with asyncio.timeout(self._timeout):
-                while len(lines) < _MAX_REPLY_LINES:
-                    line = await self._inbox.line(_MAX_REPLY_LINE)
-                    parsed = _REPLY_LINE.fullmatch(line)
-                    if parsed is None:
-                        raise PeerError(f"not an SMTP reply: {line[:80]!r}")
-                    lines.append(line.rstrip(b"\r\n"))
-                    if parsed[1] != b"-":
-                        return Reply(int(line[:3]), b"\r\n".join(lines).decode("utf-8", "replace"))
-        except TimeoutError:
-            raise PeerError(f"no reply within {self._timeout:g} s") from None
+            while len(lines) < _MAX_REPLY_LINES:
+                line = await self._inbox.line(_MAX_REPLY_LINE)
+                parsed = _REPLY_LINE.fullmatch(line)
+                if parsed is None:
+                    raise PeerError(f"not an SMTP reply: {line[:80]!r}")
+                lines.append(line.rstrip(b"\r\n"))
+                if parsed[1] != b"-":
+                    return Reply(int(line[:3]), b"\r\n".join(lines).decode("utf-8", "replace"))
         except EOFError:
-            raise PeerError("it closed the connection") from None
+            silence = f"no reply within {self._timeout:g} s"
+            raise PeerError(
+                silence if self._has_timed_out else "it closed the connection"
+            ) from None
         except LineTooLongError:
             pass
+        finally:
+            self._deadline = None
         raise PeerError("its reply is too long")
 
     async def send_message(self, pieces: Iterator[bytes]) -> Reply:

@@ -29,6 +29,11 @@ class HangUpError(Exception):
     """Ends the session, with a last reply if it has one."""
 
 
+class _NoHooks:
+    def __dir__(self) -> list[str]:
+        return []
+
+
 class SmtpConnection(SMTP):
     commands: ClassVar[tuple[str, ...]] = ()
 
@@ -36,7 +41,7 @@ class SmtpConnection(SMTP):
         self.service = service
         self.limits = service.judge.settings.limits
         super().__init__(
-            None,
+            _NoHooks(),
             hostname=service.hostname,
             enable_SMTPUTF8=True,
             timeout=self.limits.idle_seconds,

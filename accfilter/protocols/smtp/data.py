@@ -13,6 +13,7 @@ from typing import IO
 from accfilter.engine.stamp import Reserved
 
 BLOCK_BYTES = 64 * 1024
+_GLANCE_BYTES = 16 * 1024
 
 _END = b"\r\n.\r\n"
 _UNFINISHED = re.compile(rb"(?:\r\n|\n|\r)(?:\.\r?)?\Z")
@@ -66,11 +67,18 @@ def stuffed(pieces: Iterator[bytes]) -> Iterator[bytes]:
     yield previous + (b".\r\n" if at_line_start else _END)
 
 
-def _peeked(message: IO[bytes]) -> bytes:
-    """Return what follows, since a field's value may go on in the next lines."""
-    following = message.read(1024)
+def _peeked(message: IO[bytes], size: int = 1024) -> bytes:
+    following = message.read(size)
     message.seek(-len(following), io.SEEK_CUR)
     return following
+
+
+def _is_clean(first_line: bytes, message: IO[bytes], removed: Reserved) -> bool:
+    """Whether a glance shows a whole header with nothing to remove, which saves going line by line."""
+    header, end, _ = (first_line + _peeked(message, _GLANCE_BYTES)).partition(b"\r\n\r\n")
+    return bool(end and _FIELD_NAME.match(header)) and not any(
+        map(header.lower().__contains__, removed.names)
+    )
 
 
 def with_our_fields(
@@ -84,6 +92,8 @@ def with_our_fields(
         kept += line
         line = message.readline(BLOCK_BYTES)
     kept += ours
+    if _is_clean(line, message, removed):
+        kept, line = kept + line, b""
     at_line_start, is_dropping, is_first = True, False, True
     while line:
         if at_line_start and (is_first or line[0] not in b" \t"):

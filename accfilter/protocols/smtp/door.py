@@ -9,14 +9,16 @@ from accfilter.engine import stamp
 from accfilter.engine.client import Client
 from accfilter.engine.transaction import Transaction
 from accfilter.protocols.service import Service
+from accfilter.protocols.smtp.relay import IdleRelays
 from accfilter.protocols.smtp.repeats import RecentRefusals
 from accfilter.protocols.smtp.session import PROTOCOL, ProxySession
 
 
 class Door(asyncio.Protocol):
-    def __init__(self, service: Service, repeats: RecentRefusals) -> None:
+    def __init__(self, service: Service, repeats: RecentRefusals, idle: IdleRelays) -> None:
         self._service = service
         self._repeats = repeats
+        self._idle = idle
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         service, opening = self._service, None
@@ -30,7 +32,7 @@ class Door(asyncio.Protocol):
                 if refusal := opening.connect():
                     _turn_away(transport, stamp.refusal_reply(refusal, in_greeting=True))
                     return
-        session = ProxySession(service, self._repeats, opening)
+        session = ProxySession(service, self._repeats, self._idle, opening)
         transport.set_protocol(session)
         session.connection_made(transport)
 
@@ -41,5 +43,5 @@ def _turn_away(transport: asyncio.BaseTransport, reply: str) -> None:
 
 
 def proxy_factory(service: Service) -> Callable[[], asyncio.Protocol]:
-    repeats = RecentRefusals()
-    return lambda: Door(service, repeats)
+    repeats, idle = RecentRefusals(), IdleRelays()
+    return lambda: Door(service, repeats, idle)

@@ -4,12 +4,17 @@ In front of Postfix a failed handover fails the transaction: without it Postfix 
 for our own and relay it anywhere.
 """
 
+import asyncio
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from accfilter.config.settings import Settings
 from accfilter.protocols.smtp import syntax
 from accfilter.protocols.smtp.client import PeerError, Reply, SmtpClient
+
+_IDLE_SECONDS = 1
+_MOST_IDLE = 20
 
 
 class Origin(NamedTuple):
@@ -25,7 +30,7 @@ class Relay:
     """Any failure raises PeerError and drops the connection; the next transaction dials again."""
 
     def __init__(self, settings: Settings, origin: Origin) -> None:
-        self.key = (settings.relay, settings.handover, origin)
+        self.key = (settings.relay, settings.handover, settings.limits.relay_seconds, origin)
         self._settings = settings
         self._origin = origin
         self._client: SmtpClient | None = None
@@ -35,17 +40,29 @@ class Relay:
         """This transaction's commands so far, in case they must be said again."""
         self._is_mid_reply = False
         self._is_in_data = False
+        self._has_delivered = False
 
     @property
     def has_transaction(self) -> bool:
         return bool(self._accepted)
 
+    @property
+    def is_reusable(self) -> bool:
+        """Whether it has just delivered a message, and so holds nothing of that client's."""
+        return self._has_delivered and self._client is not None and self._client.is_in_step
+
     async def begin(self, mail_command: str, forwarded: Mapping[str, str]) -> Reply:
         self._forwarded = forwarded
+        was_reused, self._has_delivered = self.is_reusable, False
         if self._client is not None and self._client.is_in_step and self._accepted:
             await self._expect("RSET", 250)
         self._accepted = []
-        await self._prepare()
+        if was_reused:
+            # The next hop may be closing a connection that it thinks has served long enough.
+            with contextlib.suppress(PeerError):
+                if (reply := await self.command(mail_command)).code != 421:
+                    return reply
+            self.close()
         return await self.command(mail_command)
 
     async def command(self, line: str) -> Reply:
@@ -64,7 +81,7 @@ class Relay:
             reply = await client.send_message(pieces)
         except PeerError as error:
             raise self._failure(str(error)) from None
-        self._accepted, self._is_in_data = [], False
+        self._accepted, self._is_in_data, self._has_delivered = [], False, reply.is_positive
         if reply.code // 100 == 3:
             raise self._failure(f"it answered the message with {reply.text!r}")
         return reply
@@ -86,7 +103,8 @@ class Relay:
     async def _resume(self) -> SmtpClient:
         """Dial again if the next hop tired of waiting for a slow client. Nothing was delivered."""
         if self._client is None or not self._client.is_in_step:
-            await self._prepare()
+            self.close()
+            await self._dial()
             for line in self._accepted:
                 if (reply := await self._say(line)).code >= 400:
                     raise self._failure(f"on a second try it answered {reply.text!r}")
@@ -94,16 +112,10 @@ class Relay:
         assert self._client is not None
         return self._client
 
-    async def _prepare(self) -> None:
-        if self._client is None or not self._client.is_in_step:
-            self.close()
-            await self._dial()
+    def _xforward_commands(self) -> list[str]:
         offered = self._extensions.get("XFORWARD", ())
         wanted = {name: value for name, value in self._forwarded.items() if name in offered}
-        for command in syntax.attribute_commands("XFORWARD", wanted):
-            await self._say(
-                command
-            )  # It affects only the next hop's log, so a refusal is harmless.
+        return list(syntax.attribute_commands("XFORWARD", wanted))
 
     async def _dial(self) -> None:
         settings, origin = self._settings, self._origin
@@ -144,9 +156,39 @@ class Relay:
     async def _say(self, line: str | None) -> Reply:
         assert self._client is not None
         self._is_mid_reply = True
+        # XFORWARD affects only the next hop's log, so a refusal of it is harmless.
+        preface = self._xforward_commands() if line and line.startswith("MAIL") else []
         try:
-            reply = await (self._client.reply() if line is None else self._client.command(line))
+            while preface and "PIPELINING" not in self._extensions:
+                await self._client.command(preface.pop(0))
+            reply = await (self._client.command(line, preface) if line else self._client.reply())
         except PeerError as error:
             raise self._failure(str(error)) from None
         self._is_mid_reply = False
         return reply
+
+
+class IdleRelays:
+    """Postfix dials us anew for each message. While it is busy, we need not do the same in turn."""
+
+    def __init__(self) -> None:
+        self._expiries: dict[Relay, asyncio.TimerHandle] = {}
+
+    def put(self, relay: Relay) -> None:
+        if relay.is_reusable and len(self._expiries) < _MOST_IDLE:
+            self._expiries[relay] = asyncio.get_running_loop().call_later(
+                _IDLE_SECONDS, self._expire, relay
+            )
+        else:
+            relay.close()
+
+    def instead_of(self, fresh: Relay) -> Relay:
+        for relay in self._expiries:
+            if relay.key == fresh.key:
+                self._expiries.pop(relay).cancel()
+                return relay
+        return fresh
+
+    def _expire(self, relay: Relay) -> None:
+        del self._expiries[relay]
+        relay.close()

@@ -22,7 +22,7 @@ from accfilter.protocols.smtp import content, syntax
 from accfilter.protocols.smtp.client import PeerError, Reply
 from accfilter.protocols.smtp.connection import HangUpError, SmtpConnection
 from accfilter.protocols.smtp.data import with_our_fields
-from accfilter.protocols.smtp.relay import Origin, Relay
+from accfilter.protocols.smtp.relay import IdleRelays, Origin, Relay
 from accfilter.protocols.smtp.repeats import RecentRefusals
 from accfilter.protocols.spool import Spool
 from accfilter.verdict import Verdict
@@ -40,10 +40,15 @@ class ProxySession(SmtpConnection):
     )
 
     def __init__(
-        self, service: Service, repeats: RecentRefusals, opening: Transaction | None = None
+        self,
+        service: Service,
+        repeats: RecentRefusals,
+        idle: IdleRelays,
+        opening: Transaction | None,
     ) -> None:
         super().__init__(service)
         self._repeats = repeats
+        self._idle = idle
         self._placement = service.judge.settings.placement
         self._is_front = self._placement == "front"
         self._opening = opening
@@ -67,7 +72,8 @@ class ProxySession(SmtpConnection):
 
     def release(self) -> None:
         if self._relay is not None:
-            self._relay.close()
+            # In front, the next hop has been told who the client is, once and for all.
+            (Relay.close if self._is_front else self._idle.put)(self._relay)
         self._count_as(None)
 
     async def greet(self) -> None:
@@ -359,15 +365,15 @@ class ProxySession(SmtpConnection):
 
     def _current_relay(self) -> Relay:
         assert self._transaction is not None
-        settings, address = self._transaction.judge.settings, self._client[0]
-        literal = f"[{syntax.address_attribute(address)}]"
-        helo = (self._helo or literal) if self._is_front else self.hostname
-        name = self._transaction.client_name if self._is_front else None
-        relay = Relay(settings, Origin(self._client, self._server, name, helo))
+        origin = Origin(("", 0), ("", 0), None, self.hostname)
+        if self._is_front:
+            helo = self._helo or f"[{syntax.address_attribute(self._client[0])}]"
+            origin = Origin(self._client, self._server, self._transaction.client_name, helo)
+        relay = Relay(self._transaction.judge.settings, origin)
         if self._relay is None or self._relay.key != relay.key:
             if self._relay is not None:
                 self._relay.close()
-            self._relay = relay
+            self._relay = self._idle.instead_of(relay)
         return self._relay
 
     def _next_hop_failed(self, error: PeerError) -> Reply:
