@@ -33,18 +33,18 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o644, like: Path | No
 
 def require_writable(path: Path) -> None:
     """Fail now, rather than after minutes of work whose result could not be saved."""
-    if path.is_dir():
+    if os.path.isdir(path):
         raise AccfilterError(f"cannot write {path}: it is a folder; name a file in it")
-    if not path.parent.is_dir():
+    if not os.path.isdir(path.parent):
         raise AccfilterError(f"cannot write {path}: the folder {path.parent} does not exist")
     if not os.access(path.parent, os.W_OK):
         raise AccfilterError(f"cannot write {path}: no permission to write in {path.parent}")
 
 
-def make_private_folder(path: Path) -> None:
-    if not path.is_dir():
+def make_folder(path: Path, mode: int = 0o700) -> None:
+    if not os.path.isdir(path):
         try:
-            path.mkdir(0o700, parents=True)
+            path.mkdir(mode, parents=True)
             hand_to_owner_of_folder(path)
         except OSError as error:
             raise AccfilterError(f"cannot make the folder {path}: {error.strerror}") from None

@@ -83,10 +83,10 @@ def mean_auc(method, tasks, c, normalised=True, merit=None):
     results = []
     for (labelled, is_spam, inbox, *_), truth in tasks:
         kept = np.argsort(-merit(labelled, is_spam))[:1000] if merit else slice(None)
-        labelled, inbox = (
+        rows = [
             normalize(own[:, kept]) if normalised else own[:, kept] for own in (labelled, inbox)
-        )
-        results.append(roc_auc_score(truth, method(Problem(labelled, is_spam, inbox), c)))
+        ]
+        results.append(roc_auc_score(truth, method(Problem(rows[0], is_spam, rows[1]), c)))
     return np.mean(results)
 
 

@@ -1,10 +1,10 @@
 """An open-loop flood at three times the rate that saturates the daemon with all stages forced."""
 
 import contextlib
+import multiprocessing
 import os
 import random
-import subprocess
-import sys
+import signal
 import threading
 import time
 from pathlib import Path
@@ -15,41 +15,45 @@ from matplotlib.figure import Figure
 from benchmarks import common, generator, rigs
 from benchmarks.generator import MilterTalk, SmtpTalk
 from testbed import namespace
-from testbed.processes import end
 
 VARIANTS = {"all stages": {"all_stages": True}, "budget pinned at 1": {"budget": 1}, "adaptive": {}}
 _HEADER = (
     *("", "p50 ms", "p99 ms", "ham refused", "ham deferred", "ham tagged", "spam missed"),
     *("unscored", "no answer", "s until full budget", "falls after the flood"),
 )
+_PERIOD_SECONDS = 0.008
 _CALM_SECONDS, _AFTER_SECONDS = 2, 12
 
 
-@contextlib.contextmanager
-def slow_core(rivals):
-    """Yield a core that the daemon must share with busy loops, and keep all else off it.
+def _throttle(pid, share, is_over):
+    while not is_over.is_set():
+        os.kill(pid, signal.SIGSTOP)
+        time.sleep(_PERIOD_SECONDS * (1 - share))
+        os.kill(pid, signal.SIGCONT)
+        time.sleep(_PERIOD_SECONDS * share)
 
-    On a small machine no generator could otherwise offer three times what the daemon takes.
+
+@contextlib.contextmanager
+def under_test(given, through_postfix, settings):
+    """The daemon may run for only part of the time, as on a slower machine.
+
+    On two cores, neither the generator nor Postfix could otherwise offer three times what it takes.
     """
-    core, *others = sorted(os.sched_getaffinity(0))
-    with contextlib.ExitStack() as stack:
-        for _ in range(rivals):
-            rival = subprocess.Popen([sys.executable, "-c", "while True: pass"])
-            stack.callback(end, rival)
-            os.sched_setaffinity(rival.pid, [core])
-        os.sched_setaffinity(0, others)
-        stack.callback(os.sched_setaffinity, 0, [core, *others])
-        yield core
-
-
-@contextlib.contextmanager
-def under_test(given, core, through_postfix, settings):
     with contextlib.ExitStack() as stack:
         daemon = stack.enter_context(
             rigs.accfilter(given, milter=True, log_format="json", **settings)
         )
-        for thread in os.listdir(f"/proc/{daemon.process.pid}/task"):
-            os.sched_setaffinity(int(thread), [core])
+        share, is_over = (
+            given.postfix_share if through_postfix else given.share,
+            multiprocessing.Event(),
+        )
+        throttle = multiprocessing.Process(
+            target=_throttle, args=(daemon.process.pid, share, is_over)
+        )
+        throttle.start()
+        stack.callback(throttle.join)
+        stack.callback(is_over.set)
+        os.sched_setscheduler(throttle.pid, os.SCHED_FIFO, os.sched_param(1))
         address = daemon.address("milter")
         if through_postfix:
             address = stack.enter_context(rigs.postfix(address.port)).address()
@@ -122,18 +126,17 @@ def compare(given, title, through_postfix):
         np.array([s for _, s in given.mail]),
     )
     rows, traces, saturation = [], {}, None
-    with slow_core(given.postfix_rivals if through_postfix else given.rivals) as core:
-        for name, settings in VARIANTS.items():
-            with under_test(given, core, through_postfix, settings) as (daemon, address):
-                if saturation is None:
-                    generator.closed_loop(talk, address, scripts, 200)
-                    saturation = generator.closed_loop(
-                        talk, address, scripts, 600 if through_postfix else 3000
-                    ).rate
-                row, traces[name] = flooded(
-                    given, daemon, talk, address, scripts, is_spam, saturation, not settings
-                )
-            rows.append((name, *row))
+    for name, settings in VARIANTS.items():
+        with under_test(given, through_postfix, settings) as (daemon, address):
+            if saturation is None:
+                generator.closed_loop(talk, address, scripts, 200)
+                saturation = generator.closed_loop(
+                    talk, address, scripts, 600 if through_postfix else 3000
+                ).rate
+            row, traces[name] = flooded(
+                given, daemon, talk, address, scripts, is_spam, saturation, not settings
+            )
+        rows.append((name, *row))
     common.table(
         f"{title}: {3 * saturation:,.0f} messages a second for {given.seconds} s", _HEADER, rows
     )
@@ -157,8 +160,10 @@ def plot(traces, path):
 def main():
     parser = common.parser(__doc__)
     parser.add_argument("--seconds", type=int, default=10, help="how long the flood lasts")
-    parser.add_argument("--rivals", type=int, default=1, help="busy loops on the daemon's core")
-    parser.add_argument("--postfix-rivals", type=int, default=15, help="the same, behind Postfix")
+    parser.add_argument("--share", type=float, default=0.5, help="of the time, for the daemon")
+    parser.add_argument(
+        "--postfix-share", type=float, default=0.06, help="the same, behind Postfix"
+    )
     parser.add_argument(
         "--routes", nargs="+", choices=["milter", "postfix"], default=["milter", "postfix"]
     )

@@ -23,8 +23,6 @@ _QUIT = codec.packet(codec.QUIT)
 class Talk(asyncio.Protocol):
     """One connection, carrying one message."""
 
-    source = None
-
     def __init__(self, script, done):
         self.script, self._done, self.heard, self.turn = script, done, b"", 0
 
@@ -82,33 +80,24 @@ class MilterTalk(Talk):
 
 class SmtpTalk(Talk):
     @staticmethod
-    def script_for(mail, handover="proxy"):
+    def script_for(mail, handover="XCLIENT"):
         envelope = mail.envelope
-        address, first = envelope.client_ip or "127.0.0.1", b""
         commands = [f"EHLO {envelope.helo or 'unknown'}"]
-        if handover == "proxy":
-            first = syntax.proxy_header((address, 4321), ("127.0.0.1", 25))
-        elif handover == "xforward":
-            facts = {
-                "NAME": envelope.client_name or "",
-                "ADDR": address,
-                "HELO": envelope.helo or "",
-            }
-            commands += syntax.attribute_commands("XFORWARD", facts)
+        facts = {"NAME": envelope.client_name or "", "ADDR": envelope.client_ip or "127.0.0.1"}
+        if handover == "XCLIENT":
+            commands[:0] = syntax.attribute_commands(handover, {"DESTPORT": "25", **facts})
+        elif handover == "XFORWARD":
+            commands += syntax.attribute_commands(handover, {"HELO": envelope.helo or "", **facts})
         commands += [f"MAIL FROM:{sender_path(envelope)}", f"RCPT TO:<{RECIPIENT}>", "DATA"]
         turns = [f"{command}\r\n".encode() for command in commands]
-        return first, [*turns, b"".join(stuffed(iter([mail.wire_form()])))]
-
-    def connection_made(self, transport):
-        self.transport = transport
-        transport.write(self.script[0])
+        return [*turns, b"".join(stuffed(iter([mail.wire_form()])))]
 
     def data_received(self, data):
         self.heard += data
         last = self.heard[self.heard.rfind(b"\n", 0, -1) + 1 :]
         if not last.endswith(b"\n") or last[3:4] == b"-":
             return
-        self.heard, turns = b"", self.script[1]
+        self.heard, turns = b"", self.script
         if last[:1] in b"45" or self.turn == len(turns):
             self.finish(Answer.of("", last.decode("latin-1")), b"QUIT\r\n")
         else:

@@ -30,11 +30,8 @@ def discarding_sink():
 
 
 def postfix(milter_port=None):
-    """It learns each client from a PROXY header, and throws away what it has queued."""
-    main = (
-        "relay_transport = discard\nsmtpd_upstream_proxy_protocol = haproxy\n"
-        "disable_dns_lookups = yes\nsmtpd_client_port_logging = no\n"
-    )
+    """It throws away what it has queued. XCLIENT makes it open a second milter session a message."""
+    main = "relay_transport = discard"
     return Postfix(free_port(), ["milter.main"] * bool(milter_port), main, milter=milter_port)
 
 

@@ -116,7 +116,7 @@ def proxy(given):
         )
         (address, pids), scripts = (
             bare(stack, "aiosmtpd"),
-            [SmtpTalk.script_for(m, "xforward") for m in mails],
+            [SmtpTalk.script_for(m, "XFORWARD") for m in mails],
         )
         contenders = {
             "accfilter": rigs.closed(

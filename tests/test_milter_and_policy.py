@@ -2,6 +2,7 @@
 
 import pytest
 
+from accfilter.engine.judge import Allowance
 from accfilter.engine.transaction import Transaction
 from accfilter.protocols.milter import codec
 from accfilter.protocols.milter.dialogue import MilterDialogue
@@ -80,6 +81,17 @@ def test_a_bug_outside_scoring_follows_the_failure_setting(on_failure, letter, m
     monkeypatch.setattr(Transaction, "recipient_accepted", lambda *_: 1 / 0)
     dialogue, options = negotiated(Service(judge_with(model, on_failure=on_failure)))
     assert letters(answers(dialogue, turns(HAM, options)[:3])) == "cc" + letter
+
+
+def test_while_shedding_it_answers_once_and_still_marks_the_message(model):
+    service = Service(judge_with(model, Allowance(0.15, None, True, True)))
+    dialogue, options = negotiated(service)
+    said = answers(dialogue, turns(with_fields(BOT, b"X-Accfilter: forged"), options))
+    assert letters(said) == "mic"
+    assert b"reason=unscored_overload" in said[1][1]
+    service.judge.around.allowance = Allowance()
+    assert letters(answers(dialogue, turns(BOT, options))) == "y"
+    assert len(service.judge.around.observer.report.verdicts) == 2
 
 
 def ask(dialogue, message, state="RCPT", **more):

@@ -18,6 +18,7 @@ from accfilter.features import FEATURE_VERSION, STAGES
 from accfilter.features.views import VIEWS
 from accfilter.files import write_atomically
 from accfilter.networks import NetworkSet
+from accfilter.shipped import shipped
 
 STARTER = "starter"
 _STAGE_COUNT = len(STAGES)
@@ -25,11 +26,7 @@ _STAGE_COUNT = len(STAGES)
 
 def locate(name: str | Path) -> Path:
     """Return the path of a model; the name `starter` means the one that comes with accfilter."""
-    if str(name) != STARTER:
-        return Path(name)
-    package = Path(__file__).parent.parent
-    installed = package / "starter.model"
-    return installed if installed.exists() else package.parent / "models" / "starter.model"
+    return shipped("models/starter.model") if str(name) == STARTER else Path(name)
 
 
 def load(name: str | Path) -> Model:

@@ -12,6 +12,8 @@ from accfilter.printable import printable
 
 COMMANDS = (
     "demo",
+    "init",
+    "doctor",
     "train",
     "evaluate",
     "score",

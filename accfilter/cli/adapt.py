@@ -8,7 +8,7 @@ from typing import Any, Literal
 import click
 
 from accfilter.cli import options, output
-from accfilter.files import make_private_folder, require_writable
+from accfilter.files import make_folder, require_writable
 from accfilter.networks import NetworkSet
 
 
@@ -59,7 +59,7 @@ def command(
         if user is None:
             raise click.UsageError("give -o MODEL, or --user ADDRESS for a personal model")
         path = personal.file_for(user, settings.personal_folder)
-        make_private_folder(path.parent)
+        make_folder(path.parent)
     require_writable(path)
     model = modelfile.load(settings.model)
     trusted = NetworkSet([*model.trusted.networks, *settings.trusted])

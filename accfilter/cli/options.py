@@ -80,7 +80,7 @@ def _stacked(*decorators: Callable[[Command], Command]) -> Callable[[Command], C
 
 
 config = click.option(
-    "--config", type=FILE, help="The config file. [default: /etc/accfilter/accfilter.yaml, if any]"
+    "--config", type=FILE, help="The config file. [default: the one that init wrote, if any]"
 )
 site = _stacked(config, click.option("--state-dir", metavar="DIR", help="Where the store is."))
 model = click.option(

@@ -38,10 +38,15 @@ def variable_for(name: str) -> str:
     return "ACCFILTER_" + name.replace(".", "_").upper()
 
 
+def user_file() -> Path:
+    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return Path(home, "accfilter", "accfilter.yaml")
+
+
 def find_file(named: Path | None) -> Path | None:
     if named is None and (from_environment := os.environ.get("ACCFILTER_CONFIG")):
         return Path(from_environment)
-    return named or (SYSTEM_FILE if os.path.exists(SYSTEM_FILE) else None)
+    return named or next(filter(os.path.exists, (user_file(), SYSTEM_FILE)), None)
 
 
 def load_settings(file: Path | None = None, flags: Mapping[str, Any] | None = None) -> Settings:
@@ -161,7 +166,9 @@ def _explain(error: ErrorDetails, origins: dict[Key, str]) -> str:
         problem = f"{name} needs indented lines of 'key: value' under it"
     else:
         expectation = error["msg"].removeprefix("Input ").partition(", unable to")[0]
-        problem = f"{name} {expectation.replace('tuple', 'list')}, not {error['input']!r:.60}"
+        is_secret = name.endswith(("token", "url", "zone"))
+        found = "" if is_secret else f", not {error['input']!r:.60}"
+        problem = f"{name} {expectation.replace('tuple', 'list')}{found}"
     return f"{where}: {problem}" if where else problem
 
 

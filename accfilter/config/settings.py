@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SecretStr, model_validator
 
 from accfilter.config import values
 from accfilter.config.dns import Dns
@@ -24,9 +24,9 @@ class Rules(Section):
 class Load(Section):
     lowest_budget: Share = setting(0.15, "Load never takes the budget below this.")
     calm_depth: Count = setting(40, "Own backlog, in messages, up to which the budget is full.")
-    full_depth: Count = setting(120, "Own backlog at which the budget is at its lowest.")
+    full_depth: Count = setting(80, "Own backlog at which the budget is at its lowest.")
     shed_depth: Count = setting(
-        200, "Own backlog from which new mail follows `on_failure` without being scored."
+        120, "Own backlog from which new mail follows `on_failure` without being scored."
     )
     postfix_queue: str | None = setting(
         None,
@@ -142,7 +142,12 @@ class Settings(Section):
     milter: Endpoint | None = setting(None, "Where the milter listens.")
     policy: Endpoint | None = setting(None, "Where the policy service listens.")
     proxy: Endpoint | None = setting(None, "Where the SMTP proxy listens.")
-    http: Endpoint | None = setting(None, "Where metrics and health checks are served.")
+    http: Endpoint | None = setting(
+        None, "Where metrics, health checks and the status page are served."
+    )
+    http_token: Annotated[SecretStr, Field(min_length=8)] | None = setting(
+        None, "Needed to see addresses on the status page, unless it listens on loopback."
+    )
     socket_mode: values.Permissions = setting(0o660, "The mode of unix sockets.")
     socket_group: str | None = setting(None, "The group of unix sockets, such as `postfix`.")
     hold_spam: bool = setting(False, "The milter puts tagged mail on Postfix's hold queue.")

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 
 import accfilter
@@ -14,7 +15,10 @@ from accfilter.daemon.metrics import Metrics
 from accfilter.engine.events import Incident
 from accfilter.engine.marks import MAX_MARKS, Marks
 from accfilter.store.contract import Mark
+from accfilter.verdict import Verdict
 
+TIMELINE_SECONDS = 900
+_RECENT_VERDICTS = 25
 _SILENT_SECONDS = 5
 
 
@@ -31,6 +35,10 @@ class Hub:
             lambda marks: self.from_thread(self._spread, marks),
             lambda cause: self.from_thread(self.incident, Incident.STORE_FAILED, cause),
         )
+        self.recent: deque[Verdict] = deque(maxlen=_RECENT_VERDICTS)
+        self.timeline: deque[tuple[float, float, float]] = deque(maxlen=TIMELINE_SECONDS)
+        """Budget, depth and realised cost, once a second."""
+        self._sampled = 0.0
         self._loop = loop
         self._tell = tell
         self._marks = Marks()
@@ -66,6 +74,7 @@ class Hub:
         if report.verdicts:
             self.metrics.count(report.verdicts)
             self.log.verdicts(report.verdicts)
+            self.recent += report.verdicts[-_RECENT_VERDICTS:]
             self.governor.spent(report.verdicts)
         self.metrics.add("dns_queries_total", amount=report.dns_queries)
         for kind, detail in report.incidents:
@@ -106,6 +115,11 @@ class Hub:
     def _govern(self) -> None:
         backlogs = [report.backlog for report in self.answering()] or [0]
         allowance = self.governor.allowance(time.monotonic(), sum(backlogs) / len(backlogs))
+        if time.monotonic() - self._sampled >= 1:
+            self._sampled = time.monotonic()
+            self.timeline.append(
+                (allowance.budget, self.governor.monitor.depth, self.metrics.get("realised_cost"))
+            )
         if allowance != self.allowance:
             self.allowance = allowance
             self._tell(allowance)

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Mapping
 
 from accfilter.config.settings import Settings
-from accfilter.daemon import http, listeners, presence, runtime, systemd
+from accfilter.daemon import http, listeners, presence, runtime, status, systemd
 from accfilter.daemon.chores import Chores
 from accfilter.daemon.crew import Crew, OwnProcess, Processes
 from accfilter.daemon.edition import keeping_fixed, load_edition, warnings_about
@@ -151,7 +151,20 @@ class Supervisor:
             is_ready = self._is_ready and not self._is_stopping and bool(self._hub.answering())
             return _check(is_ready, "not taking new mail")
 
-        return {"/metrics": metrics, "/healthz": health, "/readyz": readiness}
+        async def page(request: http.Request) -> http.Response:
+            self._hub.refresh_gauges()
+            return status.page(self._hub, request)
+
+        async def sign_in(request: http.Request) -> http.Response:
+            return status.sign_in(self._hub, request)
+
+        return {
+            "/": page,
+            "/sign-in": sign_in,
+            "/metrics": metrics,
+            "/healthz": health,
+            "/readyz": readiness,
+        }
 
 
 def _check(holds: bool, otherwise: str) -> http.Response:

@@ -17,7 +17,7 @@ from accfilter.protocols.service import Service
 from accfilter.protocols.shell import Shell
 from accfilter.protocols.smtp.door import proxy_factory
 
-REPORT_SECONDS = 0.05
+REPORT_SECONDS = 0.04
 _SWEEP_SECONDS = 1.0
 _FORGET_SECONDS = 600
 # A loop that is late has work queued that we cannot count. A message takes about a millisecond.

@@ -12,6 +12,6 @@ class Client(NamedTuple):
     """The `sendmail` command on this host."""
     is_queued: bool = False
     """The sender already has its 250."""
-    has_named_recipient: bool = False
-    """We hear of it only at RCPT, so that nothing is gained by refusing its sender."""
+    is_answered_late: bool = False
+    """No answer of ours goes out before RCPT, so nothing is gained by refusing sooner."""
     shows_content: bool = True

@@ -13,11 +13,11 @@ from accfilter.engine.judge import Allowance
 
 # Depth is followed up quickly and down slowly: lowering the budget shrinks the backlog, and that
 # must not look like the end of the flood.
-_RISE_SECONDS = 0.15
+_RISE_SECONDS = 0.04
 _FALL_SECONDS = 2.0
 _SMALLEST_RAISE = 0.05
 # A backlog counts once it has lasted. One pause, or one burst of idle connections, is no flood.
-_LASTING_SECONDS = 0.12
+_LASTING_SECONDS = 0.06
 
 
 class LoadMonitor:
@@ -33,7 +33,7 @@ class LoadMonitor:
         self, limits: Load, elapsed: float, backlog: float, postfix_queue: int | None
     ) -> Allowance:
         """Take one reading. A queue length of None is unknown, and then has no say."""
-        self._now += min(elapsed, _LASTING_SECONDS / 2.5)
+        self._now += min(elapsed, _LASTING_SECONDS / 1.5)
         self._recent.append((self._now, backlog))
         while self._recent[0][0] < self._now - _LASTING_SECONDS:
             self._recent.popleft()

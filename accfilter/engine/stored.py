@@ -40,7 +40,7 @@ def played_together(
     judge: Judge, mails: Sequence[StoredMail], recipient: str | None = None
 ) -> list[Transaction]:
     """Take all the messages through each step in turn, which keeps its code in the CPU's caches."""
-    clients = (Client(*mail.envelope[:2], has_named_recipient=True) for mail in mails)
+    clients = (Client(*mail.envelope[:2], is_answered_late=True) for mail in mails)
     transactions = [Transaction(judge, "stored", client) for client in clients]
     pairs = list(zip(transactions, mails, strict=True))
     for transaction in transactions:

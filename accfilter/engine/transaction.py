@@ -237,7 +237,7 @@ class Transaction:
     def _may_act_now(self, ruling: Ruling) -> bool:
         if ruling.action is not Action.REJECT:
             return ruling.action is Action.DEFER
-        waits = self.judge.waits_for_recipient or self._client.has_named_recipient
+        waits = self.judge.waits_for_recipient or self._client.is_answered_late
         return self.judge.mode is Mode.ENFORCE and not waits
 
     def _refusal_of(self, address: str, mode: Mode) -> Verdict | None:

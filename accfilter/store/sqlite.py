@@ -167,7 +167,7 @@ def _prepare_file(path: Path, create: bool) -> None:
     except FileNotFoundError:
         if not create:
             raise StoreError(
-                f"there is no store at {path}; give the daemon's --config or --state-dir"
+                f"there is no store at {path}; start the daemon, or give its --config or --state-dir"
             ) from None
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))

@@ -52,13 +52,10 @@ def fit_stages(data: Dataset, include: Mask) -> list[Linear]:
     classifiers = []
     for stage, rows in enumerate(data.matrices):
         # Each client teaches twice: as it was, and as a proxy in front of Postfix sees it.
-        versions = [rows, data.addresses_alone] if stage == CONNECT else [rows]
-        labels, weights = (
-            np.tile(column, len(versions)) for column in (data.is_spam, data.weights * include)
-        )
-        fitted = fit_linear(
-            stage, vstack(versions, "csr") if stage == CONNECT else rows, labels, weights
-        )
+        copies = 2 if stage == CONNECT else 1
+        taught = vstack([rows, data.addresses_alone], "csr") if stage == CONNECT else rows
+        weights = np.tile(data.weights * include, copies)
+        fitted = fit_linear(stage, taught, np.tile(data.is_spam, copies), weights)
         classifiers.append(Linear(STAGES[stage], *fitted))
     return classifiers
 

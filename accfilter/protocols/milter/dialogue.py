@@ -33,6 +33,10 @@ _FLAGS = (
     | sum(codec.NOT_SENT[event] for event in (codec.DATA, codec.END_OF_HEADERS, codec.UNKNOWN))
     | sum(codec.NOT_ANSWERED[event] for event in (codec.HELO, codec.HEADER))
 )
+# While mail goes unscored, round trips are most of what it still costs, so we ask for one only.
+_TERSE_FLAGS = _FLAGS | sum(
+    codec.NOT_ANSWERED[e] for e in (codec.CONNECT, codec.MAIL, codec.RCPT, codec.BODY)
+)
 _MACROS = {
     **dict.fromkeys(codec.MACRO_STAGES, ""),
     codec.CONNECT: "i {daemon_name} {daemon_port} {client_resolve}",
@@ -43,10 +47,10 @@ _NEVER_ANSWERED = frozenset({codec.MACROS, codec.ABORT, codec.QUIT, codec.NEXT_C
 
 
 @functools.lru_cache(maxsize=8)
-def _negotiated(offer: codec.Options) -> tuple[codec.Options, frozenset[int], bytes]:
+def _negotiated(offer: codec.Options, flags: int) -> tuple[codec.Options, frozenset[int], bytes]:
     """Return our choice, the events that get no answer under it, and the packet that says so."""
     chosen = codec.Options(
-        min(offer.version, codec.VERSION), offer.actions & _ACTIONS, offer.flags & _FLAGS
+        min(offer.version, codec.VERSION), offer.actions & _ACTIONS, offer.flags & flags
     )
     silent = {event for event, flag in codec.NOT_ANSWERED.items() if chosen.flags & flag}
     macros = _MACROS if chosen.actions & codec.MAY_CHOOSE_MACROS else None
@@ -108,7 +112,10 @@ class MilterDialogue(Dialogue):
         return codec.parse_macros(self._macros.pop(event)) if event in self._macros else {}
 
     def _negotiate(self, payload: bytes) -> bytes:
-        self._options, self._silent, answer = _negotiated(codec.parse_options(payload))
+        judge = self._service.judge
+        needs_answers = judge.settings.on_failure == "defer" or judge.settings.deny.recipients
+        flags = _TERSE_FLAGS if judge.around.allowance.is_shedding and not needs_answers else _FLAGS
+        self._options, self._silent, answer = _negotiated(codec.parse_options(payload), flags)
         return answer
 
     def _connect(self, payload: bytes) -> bytes | None:
@@ -123,6 +130,7 @@ class MilterDialogue(Dialogue):
             is_local=peer.port == 0 and peer.name == "localhost",
             # Only mail that came by `sendmail` or was requeued has a queue id this early.
             is_queued=bool(macros.get("i")),
+            is_answered_late=codec.MAIL in self._silent,
         )
         self._opening = Transaction(self._service.judge, PROTOCOL, self._client)
         return _refusal(self._opening.connect(), in_greeting=True)
@@ -140,7 +148,10 @@ class MilterDialogue(Dialogue):
         sender = mailbox_address(codec.first_string(payload))
         logged_in = bool(self._macros_of(codec.MAIL).get("auth_authen"))
         self._transaction = transaction
-        if refusal := transaction.mail(self._helo, sender, logged_in):
+        refusal = transaction.mail(self._helo, sender, logged_in)
+        if codec.MAIL in self._silent:
+            return None
+        if refusal is not None:
             return self._unless_refused(refusal)
         return self._once_informed(
             MAIL, lambda: self._unless_refused(transaction.refusal_of_sender())
@@ -169,7 +180,7 @@ class MilterDialogue(Dialogue):
 
     def _recipient(self, payload: bytes) -> bytes | None:
         transaction, address = self._current(), mailbox_address(codec.first_string(payload))
-        refusal = transaction.recipient(address)
+        refusal = None if codec.RCPT in self._silent else transaction.recipient(address)
         if refusal is None:
             transaction.recipient_accepted(address)
         return _refusal(refusal)

@@ -111,7 +111,7 @@ class PolicyDialogue(Dialogue):
             networks.canonical(request.get("client_address", "")),
             request.get("client_name"),
             may_log_in=sender is not None or request.get("server_port", "25") != "25",
-            has_named_recipient=state == "RCPT",
+            is_answered_late=state == "RCPT",
             shows_content=False,
         )
         transaction = Transaction(self._service.judge, PROTOCOL, client)

@@ -1,0 +1,100 @@
+"""The read-only status page."""
+
+import base64
+import contextlib
+import hmac
+import time
+from collections import Counter
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+from accfilter import pages
+from accfilter.daemon.http import Request, Response
+from accfilter.daemon.hub import TIMELINE_SECONDS, Hub
+from accfilter.features import STAGE_NAMES
+from accfilter.networks import LOOPBACK
+from accfilter.printable import printable
+from accfilter.verdict import NO_STAGE
+
+_WIDTH, _HEIGHT = 600, 120
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:;"
+    " frame-ancestors 'none'",
+    "Referrer-Policy": "no-referrer",
+}
+
+
+def may_see_addresses(hub: Hub, request: Request) -> bool:
+    settings = hub.edition.settings
+    if settings.http_token is not None:
+        scheme, _, offered = request.headers.get("authorization", "").partition(" ")
+        with contextlib.suppress(ValueError):
+            is_basic = scheme.lower() == "basic"
+            token = (
+                base64.b64decode(offered).partition(b":")[2]
+                if is_basic
+                else offered.encode("latin-1")
+            )
+            return hmac.compare_digest(token, settings.http_token.get_secret_value().encode())
+        return False
+    # A web page elsewhere can point a name of its own at loopback, but the browser then sends that name.
+    with contextlib.suppress(ValueError):
+        host = urlsplit(f"//{request.headers.get('host', '')}").hostname
+        is_local = (
+            settings.http is not None
+            and _is_loopback(settings.http.host)
+            and request.peer in LOOPBACK
+        )
+        return is_local and _is_loopback(host)
+    return False
+
+
+def _is_loopback(host: str | None) -> bool:
+    return host == "localhost" or host in LOOPBACK
+
+
+def sign_in(hub: Hub, request: Request) -> Response:
+    if may_see_addresses(hub, request):
+        return Response(303, b"", headers={"Location": "./"})
+    return Response(
+        401,
+        b"give http_token as the password\n",
+        headers={"WWW-Authenticate": 'Basic realm="accfilter"'},
+    )
+
+
+def page(hub: Hub, request: Request) -> Response:
+    settings, model = hub.edition.settings, hub.edition.model
+    exits = {stage: Counter[str]() for stage in (*STAGE_NAMES, NO_STAGE)}
+    for (_, stage, _, verdict, _), count in hub.metrics.values["verdicts_total"].items():
+        exits[stage][verdict] += int(count)
+    budgets, depths, costs = zip(*hub.timeline, strict=True) if hub.timeline else ((), (), ())
+    deepest = max(settings.load.shed_depth, *depths, 0)
+    html = pages.render(
+        "status.html",
+        mode=settings.mode_with(model.is_starter),
+        model=model,
+        metric=hub.metrics.get,
+        exits=exits,
+        busiest=max(own.total() for own in exits.values()) or 1,
+        minutes=TIMELINE_SECONDS // 60,
+        lines={
+            "budget": _line(budgets, 1),
+            "cost": _line(costs, 1),
+            "depth": _line(depths, deepest),
+        },
+        deepest=deepest,
+        recent=list(reversed(hub.recent)) if may_see_addresses(hub, request) else None,
+        has_token=settings.http_token is not None,
+        when=lambda moment, form: time.strftime(form, time.localtime(moment)),
+        plain=lambda text: printable((text or "")[:80]),
+    )
+    return Response(200, html.encode("utf-8", "replace"), "text/html; charset=utf-8", _HEADERS)
+
+
+def _line(readings: Sequence[float], top: float) -> str:
+    """Return an SVG polyline's points. What there is of the timeline fills the width."""
+    step = _WIDTH / max(len(readings) - 1, 1)
+    return " ".join(
+        f"{n * step:.1f},{_HEIGHT * (1 - reading / top):.1f}" for n, reading in enumerate(readings)
+    )

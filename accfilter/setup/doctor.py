@@ -1,0 +1,76 @@
+"""Every check of a site, in the order in which to mend things."""
+
+import time
+from collections.abc import AsyncIterator, Iterator
+
+from accfilter.config.settings import Settings
+from accfilter.daemon.edition import load_edition, warnings_about
+from accfilter.daemon.postfix_queue import queue_length
+from accfilter.errors import AccfilterError
+from accfilter.setup import live_checks
+from accfilter.setup.finding import Finding
+from accfilter.setup.postconf import Postconf
+from accfilter.setup.postfix_checks import check_postfix
+from accfilter.store import open_store
+
+OLD_MODEL_DAYS = 60
+
+
+async def examine(settings: Settings) -> AsyncIterator[Finding]:
+    for check in (_model, _store, _postfix, _queue):
+        try:
+            for finding in check(settings):
+                yield finding
+        except AccfilterError as error:
+            cause, _, fix = str(error).partition("; ")
+            yield Finding("FAIL", cause, fix)
+    for live_check in (
+        live_checks.check_listeners,
+        live_checks.check_next_hops,
+        live_checks.check_dns,
+    ):
+        async for finding in live_check(settings):
+            yield finding
+
+
+def _model(settings: Settings) -> Iterator[Finding]:
+    edition = load_edition(settings)
+    model, days = edition.model, (time.time() - edition.model.report["trained_at"]) / 86_400
+    yield Finding(
+        "ok", f"model {model.identity} loads; the mode is {settings.mode_with(model.is_starter)}"
+    )
+    if model.is_starter:
+        yield Finding(
+            "warn", "it is the starter, which knows nothing of today's mail", "run 'accfilter init'"
+        )
+    elif days > OLD_MODEL_DAYS:
+        yield Finding(
+            "warn", f"it is {days:.0f} days old", "run 'accfilter retrain', and enable its timer"
+        )
+    for warning in warnings_about(edition):
+        cause, _, fix = warning.partition("; ")
+        yield Finding("warn", cause, fix)
+
+
+def _store(settings: Settings) -> Iterator[Finding]:
+    with open_store(settings, create=False) as store:
+        store.set_marks([])
+        yield Finding("ok", f"the store {store.name} can be written")
+
+
+def _postfix(settings: Settings) -> Iterator[Finding]:
+    try:
+        postfix = Postconf.read()
+    except AccfilterError as error:
+        yield Finding(
+            "warn", f"Postfix's settings are not checked: {error}", "run this on its host"
+        )
+        return
+    yield from check_postfix(settings, postfix)
+
+
+def _queue(settings: Settings) -> Iterator[Finding]:
+    if source := settings.load.postfix_queue:
+        yield Finding(
+            "ok", f"this user can read Postfix's queue, which holds {queue_length(source)}"
+        )

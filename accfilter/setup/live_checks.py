@@ -1,0 +1,127 @@
+"""Checks that talk to the configured listeners, next hop and resolver. None sends a message."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from accfilter.addresses import Address
+from accfilter.config.settings import Settings
+from accfilter.evidence.investigator import Investigator
+from accfilter.evidence.resolver import Status
+from accfilter.networks import NetworkSet
+from accfilter.protocols.policy import codec as policy
+from accfilter.protocols.replay.milter import OFFER
+from accfilter.protocols.replay.stream import connected
+from accfilter.protocols.smtp import syntax
+from accfilter.protocols.smtp.client import PeerError
+from accfilter.protocols.smtp.relay import Origin, Relay
+from accfilter.setup.finding import Finding
+
+_SECONDS = 5
+_STRANGER = Origin(("192.0.2.1", 4321), ("127.0.0.1", 25), None, "doctor.example.org")
+# A daemon that accepts connections and answers nothing stops mail, so each is asked something.
+_PROBES = {
+    "milter": (OFFER, b"O"),
+    "policy": (policy.encode({"protocol_state": "VRFY"}), b"action="),
+    "proxy": (b"", b"220"),
+    "http": (b"GET /readyz HTTP/1.0\r\n\r\n", b" 200 "),
+}
+
+
+async def check_listeners(settings: Settings) -> AsyncIterator[Finding]:
+    if not (settings.milter or settings.policy or settings.proxy):
+        yield Finding("FAIL", "no mail listener is set", "set milter, or run 'accfilter init'")
+    for name, (question, expected) in _PROBES.items():
+        address: Address | None = getattr(settings, name)
+        if address is None:
+            continue
+        reachable = address._replace(
+            host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
+        )
+        needs_header = name == "proxy" and reachable.host in NetworkSet(
+            settings.proxy_protocol_peers
+        )
+        try:
+            async with asyncio.timeout(_SECONDS), connected(reachable) as (reader, writer):
+                writer.write(
+                    syntax.proxy_header(_STRANGER.server, _STRANGER.server)
+                    if needs_header
+                    else question
+                )
+                answer = await reader.read(20)
+            fault = None if expected in answer else f"it answered {answer!r}"
+        except (PeerError, TimeoutError) as error:
+            fault = str(error) or "it does not answer"
+        if fault:
+            yield Finding(
+                "FAIL", f"{name} at {address}: {fault}", "start the daemon, or see its log"
+            )
+        else:
+            yield Finding("ok", f"{name} answers at {address}")
+
+
+async def check_next_hops(settings: Settings) -> AsyncIterator[Finding]:
+    limits = settings.limits.model_copy(update={"relay_seconds": _SECONDS})
+    hops = {
+        "relay": (settings.proxy and settings.relay, settings.placement),
+        "reinject": (settings.reinject, "before-queue"),
+    }
+    for name, (address, placement) in hops.items():
+        if not address:
+            continue
+        relay = Relay(
+            settings.model_copy(
+                update={"relay": address, "placement": placement, "limits": limits}
+            ),
+            _STRANGER,
+        )
+        try:
+            reply = await relay.begin("MAIL FROM:<>", {})
+            is_open = (
+                placement == "front"
+                and reply.is_positive
+                and (await relay.command("RCPT TO:<relay-test@example.com>")).is_positive
+            )
+        except PeerError as error:
+            yield Finding(
+                "FAIL", str(error), f"add the {name} service to master.cf, and reload Postfix"
+            )
+            continue
+        finally:
+            relay.close()
+        if is_open:
+            yield Finding(
+                "FAIL",
+                f"{address} takes a stranger's mail for a foreign domain: an open relay",
+                "give that service -o mynetworks= and check smtpd_relay_restrictions",
+            )
+        else:
+            yield Finding(
+                "ok",
+                f"{name} answers at {address}" + ", and is no open relay" * (placement == "front"),
+            )
+
+
+async def check_dns(settings: Settings) -> AsyncIterator[Finding]:
+    if settings.dns.resolver is None:
+        return
+    investigator = Investigator(settings.dns, print)
+    root, _ = await asyncio.gather(
+        investigator.resolver.query("example.com", "A"), investigator.probe()
+    )
+    if root.status is Status.UNKNOWN:
+        yield Finding(
+            "warn",
+            f"the resolver ({settings.dns.resolver}) does not answer, so each message waits for the deadline",
+            "point dns.resolver at one that does, or remove it",
+        )
+    else:
+        yield Finding("ok", f"the resolver ({settings.dns.resolver}) answers")
+    for zone in investigator.zones:
+        if zone.fault:
+            yield Finding(
+                "FAIL",
+                f"the list {zone.check}: {zone.fault}",
+                "check its zone and key, or remove it",
+            )
+        else:
+            yield Finding("ok", f"the list {zone.check} passes its probes")

@@ -1,0 +1,118 @@
+"""Whether Postfix's settings fit ours."""
+
+import re
+from collections.abc import Iterator
+
+from accfilter.addresses import Address
+from accfilter.config.settings import Settings
+from accfilter.setup.finding import Finding
+from accfilter.setup.postconf import Postconf, Service, entries, names
+
+_SUBMISSION_PORTS = (465, 587)
+_RESTRICTIONS = re.compile(r"smtpd_\w+_restrictions")
+_SEE_INIT = "'accfilter init --print-postfix' shows the lines"
+
+
+def check_postfix(settings: Settings, postfix: Postconf) -> Iterator[Finding]:
+    if settings.milter:
+        yield from _check_hook(postfix, "milter", settings.milter)
+    if settings.policy:
+        yield from _check_hook(postfix, "policy service", settings.policy)
+    if settings.proxy and settings.placement != "front":
+        yield from _check_proxy(settings, postfix, settings.proxy)
+    for name, address in (
+        ("relay", settings.proxy and settings.relay),
+        ("reinject", settings.reinject),
+    ):
+        for server in postfix.servers:
+            if (
+                address
+                and server.port == address.port
+                and (hooks := _hooks_to_us(settings, server))
+            ):
+                yield Finding(
+                    "FAIL",
+                    f"{name} is {address}, where Postfix sends mail to accfilter again: a loop",
+                    f"in master.cf, give {server.name} the option -o {hooks[0]}=",
+                )
+
+
+def _hooks_to_us(settings: Settings, server: Service) -> list[str]:
+    hooks = {
+        "smtpd_proxy_filter": settings.proxy,
+        "content_filter": settings.proxy,
+        "smtpd_milters": settings.milter,
+    }
+    return [
+        name
+        for name, ours in hooks.items()
+        if ours and any(names(entry, ours) for entry in entries(server.settings[name]))
+    ]
+
+
+def _check_hook(postfix: Postconf, kind: str, address: Address) -> Iterator[Finding]:
+    is_milter = kind == "milter"
+    uses = [
+        (server, entry)
+        for server in postfix.servers
+        for name, value in server.settings.items()
+        if (name == "smtpd_milters" if is_milter else _RESTRICTIONS.fullmatch(name))
+        for entry in entries(value)
+        if names(entry, address)
+    ]
+    if not uses:
+        yield Finding("FAIL", f"Postfix does not use the {kind} at {address}", _SEE_INIT)
+        return
+    yield Finding(
+        "ok", f"Postfix uses the {kind} on {', '.join(dict.fromkeys(s.name for s, _ in uses))}"
+    )
+    default, passing = (
+        ("milter_default_action", "accept")
+        if is_milter
+        else ("smtpd_policy_service_default_action", "DUNNO")
+    )
+    faults = {}
+    for server, entry in uses:
+        own = re.search(r"default_action\s*=\s*(\w+)", entry)
+        if (own[1] if own else server.settings[default]).lower() != passing.lower():
+            text = f"while accfilter is down, Postfix will turn mail away instead of skipping the {kind}"
+            faults[text] = Finding(
+                "warn", text, f"write it as {{ ADDRESS, default_action={passing} }}"
+            )
+        is_in_jail = (
+            address.host.startswith(postfix.main["queue_directory"] + "/") and ":/" not in entry
+        )
+        if address.port is None and server.is_chrooted and not is_in_jail:
+            faults["chroot"] = Finding(
+                "FAIL",
+                f"{server.name} runs in a chroot, from which it cannot reach {address}",
+                f"use a TCP port, or a socket under {postfix.main['queue_directory']} by its relative path",
+            )
+    yield from faults.values()
+
+
+def _check_proxy(settings: Settings, postfix: Postconf, proxy: Address) -> Iterator[Finding]:
+    hook = "content_filter" if settings.placement == "after-queue" else "smtpd_proxy_filter"
+    servers = [server for server in postfix.servers if names(server.settings[hook], proxy)]
+    if not servers:
+        yield Finding(
+            "FAIL", f"placement is {settings.placement}, but no {hook} names {proxy}", _SEE_INIT
+        )
+    for server in servers:
+        if server.port in _SUBMISSION_PORTS:
+            yield Finding(
+                "FAIL",
+                f"{server.name} goes through the proxy, which cannot see logins and would judge your users",
+                f"set {hook} on the smtp service in master.cf, not in main.cf",
+            )
+        else:
+            yield Finding("ok", f"Postfix uses the proxy on {server.name}")
+    transports = {server.settings[hook].partition(":")[0] for server in servers}
+    for service in postfix.services if hook == "content_filter" else ():
+        is_ours = service.name in transports and service.kind == "unix"
+        if is_ours and service.settings["smtp_send_xforward_command"] != "yes":
+            yield Finding(
+                "FAIL",
+                f"the transport {service.name} does not tell us who the client was",
+                "give it the option -o smtp_send_xforward_command=yes",
+            )

@@ -1,0 +1,8 @@
+global:
+  scrape_interval: 15s
+rule_files:
+  - alerts.yml
+scrape_configs:
+  - job_name: accfilter
+    static_configs:
+      - targets: ["accfilter:11343"]

@@ -1,0 +1,59 @@
+groups:
+- name: accfilter
+  rules:
+  - alert: AccfilterDown
+    expr: up{job="accfilter"} == 0 or accfilter_workers == 0
+    for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: accfilter is not answering. Mail passes unfiltered, or waits.
+  - alert: AccfilterReloadFailed
+    expr: accfilter_last_reload_successful == 0
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: The last reload failed. Run accfilter config check.
+  - alert: AccfilterModelOld
+    expr: time() - accfilter_model_trained_timestamp_seconds > 60 * 86400
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: The model is over 60 days old. Run accfilter retrain.
+  - alert: AccfilterModelFault
+    expr: accfilter_model_fault == 1
+    for: 5m
+    labels:
+      severity: critical
+    annotations:
+      summary: The model failed its self-test and refuses nothing. Retrain it.
+  - alert: AccfilterUnscoredMail
+    expr: increase(accfilter_unscored_total[10m]) > 0
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: Mail is passing, or being deferred, without a score.
+  - alert: AccfilterLongOverload
+    expr: avg_over_time(accfilter_overloaded[15m]) > 0.8
+    for: 15m
+    labels:
+      severity: warning
+    annotations:
+      summary: The budget has been low for a long time. Add workers or hosts.
+  - alert: AccfilterStoreFailing
+    expr: increase(accfilter_incidents_total{kind="store_failed"}[5m]) > 0
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: History and quarantine are not being written.
+  - alert: AccfilterDnsListDown
+    expr: accfilter_dns_list_up == 0
+    for: 15m
+    labels:
+      severity: warning
+    annotations:
+      summary: A DNS list fails its probes. Run accfilter doctor.
