@@ -66,7 +66,7 @@ def watching(daemon):
     readings, is_over = [], threading.Event()
 
     def watch():
-        while not is_over.wait(0.25):
+        while not is_over.wait(0.5):
             text = daemon.get("/metrics")[1]
             readings.append(
                 (time.monotonic(), float(text.partition("\naccfilter_budget ")[2].split()[0]))
@@ -162,7 +162,7 @@ def main():
     parser.add_argument("--seconds", type=int, default=10, help="how long the flood lasts")
     parser.add_argument("--share", type=float, default=0.5, help="of the time, for the daemon")
     parser.add_argument(
-        "--postfix-share", type=float, default=0.06, help="the same, behind Postfix"
+        "--postfix-share", type=float, default=0.15, help="the same, behind Postfix"
     )
     parser.add_argument(
         "--routes", nargs="+", choices=["milter", "postfix"], default=["milter", "postfix"]

@@ -82,7 +82,9 @@ class _Session(socketserver.StreamRequestHandler):
                 self.wfile.write(b"221 Bye\r\n")
                 return
             elif verb != "PROXY":
-                self._reply(verb, line, "220 sink ESMTP" if verb == "XCLIENT" else "250 2.0.0 Ok")
+                usual = "220 sink ESMTP" if verb == "XCLIENT" else "250 2.0.0 Ok"
+                if not self._reply(verb, line, usual) and verb == "RCPT":
+                    said.pop()
 
     def _take_message(self, said):
         lines = []

@@ -103,6 +103,7 @@ def test_live_mail_gets_the_header_and_the_sieve_example_files_by_it(
             capture_output=True,
             text=True,
             user="nobody",
+            group="nogroup",
             env={"HOME": str(folder), "USER": "nobody"},
             check=True,
         )

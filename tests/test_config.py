@@ -59,6 +59,7 @@ def test_ordinary_forms(saved, load):
         ("allow:\n  senders: example.org\n", r"line 2: .*under 'domains'"),
         ("budget: nan\n", r"line 1: budget"),
         ("proxy: 25\nrelay: 25\n", r"loop"),
+        ('state_dir: "a\\0b"', r"line 1: .*NUL"),
         ("just words", r"key: value"),
         (b"# caf\xe9\n", r"UTF-8"),
     ],
@@ -83,6 +84,7 @@ def test_flags_override_variables_which_override_the_file(load, monkeypatch):
 
 def test_paths_are_relative_to_where_they_were_written(load, tmp_path):
     assert load("model: a.model").model == tmp_path / "a.model"
+    assert load("model: ~no such user/m").model == tmp_path / "~no such user/m"
     assert load("model: a.model", model="b.model").model == Path("b.model")
 
 

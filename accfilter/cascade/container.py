@@ -45,11 +45,12 @@ def pack(facts: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> bytes:
 def read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read(min(path.stat().st_size, MAX_BYTES) + 1)
+            size = path.stat().st_size
+            data = file.read(size) if size <= MAX_BYTES else b""
     except OSError as error:
         hint = "; make one with 'accfilter train'" * isinstance(error, FileNotFoundError)
         raise ModelError(f"cannot read the model {path}: {error.strerror}{hint}") from None
-    if len(data) > MAX_BYTES:
+    if size > MAX_BYTES:
         raise ModelError(f"{path} is over {MAX_BYTES >> 20} MB, too large to be a model")
     return data
 

@@ -72,7 +72,11 @@ def to_bytes(model: Model) -> bytes:
 
 
 def from_bytes(data: bytes, name: str) -> Model:
-    facts, arrays, checksum = container.unpack(data, name)
+    return from_contents(container.unpack(data, name), name)
+
+
+def from_contents(contents: container.Contents, name: str) -> Model:
+    facts, arrays, checksum = contents
     if "user" in facts:
         raise ModelError(
             f"{name} is a personal model, which works only beside a site's model; put it in the "
@@ -92,7 +96,7 @@ def from_bytes(data: bytes, name: str) -> Model:
             levels=parts.unpacked_levels(facts["levels"], arrays),
             overlay=parts.unpacked_overlay(facts["overlay"], arrays) if facts["overlay"] else None,
             evidence=parts.unpacked_evidence(facts["evidence"]),
-            report=dict(facts["report"]),
+            report={**facts["report"], "trained_at": finite([facts["report"]["trained_at"]], 1)[0]},
             is_starter=bool(facts["is_starter"]),
             identity=checksum[:12],
         )
@@ -120,7 +124,8 @@ def _table(arrays: dict[str, NDArray[Any]], default_delta: float) -> BudgetTable
     deltas, count = tuple(arrays["deltas"].tolist()), len(arrays["thresholds"])
     thresholds = shaped(arrays["thresholds"], count, 2, _STAGE_COUNT)
     rows = shaped(arrays["rows"], len(deltas), STEPS + 1).astype(np.uint16)
-    if rows.max() >= count or default_delta not in deltas:
+    is_rising = sorted(set(deltas)) == list(deltas) and deltas[-1] == np.inf
+    if rows.max() >= count or default_delta not in deltas or not is_rising:
         raise ValueError("the budget table names a row that it lacks")
     policies = [
         Policy(tuple(low), tuple(high), *expected)

@@ -1,6 +1,7 @@
 """The kinds of value that settings take, each accepting the ways in which people write it."""
 
 import enum
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -97,7 +98,9 @@ def _host_name(name: str) -> str:
 def _path(path: Path, info: ValidationInfo) -> Path:
     """Make a path in a config file relative to that file, wherever the command runs."""
     folder: Path = (info.context or {}).get(info.field_name, Path())
-    return folder / path.expanduser()
+    if "\0" in str(path):
+        raise ValueError("a path cannot hold a NUL")
+    return folder / os.path.expanduser(path)
 
 
 def _pattern(text: str, info: ValidationInfo) -> str:

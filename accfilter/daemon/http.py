@@ -40,7 +40,10 @@ async def serve(listener: socket.socket, routes: Mapping[str, Route]) -> asyncio
             oldest.transport.abort()
         clients[writer] = None
         try:
-            with contextlib.suppress(TimeoutError, ConnectionError, asyncio.IncompleteReadError):
+            # Python 3.11 logs a traceback for a handler that is cancelled at shutdown.
+            with contextlib.suppress(
+                TimeoutError, ConnectionError, EOFError, asyncio.CancelledError
+            ):
                 async with asyncio.timeout(REQUEST_SECONDS):
                     peer = socket_end(writer.transport, "peername")[0]
                     answer = await _answer(reader, peer, routes)

@@ -1,0 +1,218 @@
+"""Every parser that we wrote, as a function of bytes that must not raise, with inputs to start from.
+
+The tests mutate these a little, and `benchmarks.fuzz` at length.
+"""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import io
+import json
+import random
+import tempfile
+from pathlib import Path
+
+from accfilter import dropbox
+from accfilter.cascade import container, modelfile
+from accfilter.config.loading import load_settings, validated
+from accfilter.daemon import http
+from accfilter.daemon.messages import Recorder
+from accfilter.demo import mail
+from accfilter.engine import stamp
+from accfilter.engine.events import Incident
+from accfilter.engine.judge import Allowance, Judge, Surroundings
+from accfilter.engine.marks import Marks
+from accfilter.engine.stored import played
+from accfilter.errors import AccfilterError
+from accfilter.evidence import authors
+from accfilter.mail import mbox
+from accfilter.mail.folders import role_of_folder, role_of_message
+from accfilter.mail.sources import Source, read_index
+from accfilter.mail.stored import recover
+from accfilter.networks import NetworkSet
+from accfilter.protocols.milter import codec
+from accfilter.protocols.milter.dialogue import MilterDialogue
+from accfilter.protocols.policy.dialogue import Cases, PolicyDialogue
+from accfilter.protocols.replay import milter
+from accfilter.protocols.service import Service
+from accfilter.protocols.shell import ProtocolError
+from accfilter.protocols.smtp import syntax
+from accfilter.protocols.smtp.data import DataDecoder, stuffed, with_our_fields
+from accfilter.setup.plan import config_text
+from accfilter.store.query import encoded
+from accfilter.training.examples import example_of
+from testbed import ROOT
+
+_MODEL = ROOT / "tests" / "formats" / "1" / "site.model"
+_MESSAGE = mail.message(random.Random(0), mail.honest_sender(random.Random(0)), "personal")
+_RICH_MESSAGE = b"""X-Gmail-Labels: =?utf-8?q?Inbox?=
+Authentication-Results: mx (a) ; dkim=pass header.d="example.org"; spf=fail
+Received: from a.example ([2001:db8::1]:25 helo=b) by mx with esmtp (Exim 4) id 1abcde-2; 5 Jan 2026 1:2 +0100
+From: =?iso-2022-jp?B?GyRCJDMbKEI=?= <"a b"@example.org>
+Subject: [SPAM] =?utf-16?q?=FF=FEa=00?=
+Content-Type: multipart/mixed; boundary*0="b"; name*=utf-8''%C3
+
+--b
+Content-Type: text/html; charset=utf-7
+Content-Transfer-Encoding: quoted-printable
+
+<a href=3D"http://u@x.example/">&#1234;&amp;<!-- --><style>=C3=
+--b
+Content-Type: message/rfc822
+
+Content-Transfer-Encoding: base64
+
+aGk=
+--b--
+"""
+_scratch = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def _parts():
+    return modelfile.load(_MODEL), validated(
+        {"mode": "enforce", "all_stages": True, "trusted": "192.0.2.1"}
+    )
+
+
+@contextlib.contextmanager
+def _judge(model=None):
+    """The engine turns its own bugs into unscored mail, so they are looked for afterwards."""
+    recorder = Recorder()
+    yield Judge(model or _parts()[0], _parts()[1], Surroundings(recorder, Marks(), Allowance()))
+    bugs = [detail for kind, detail in recorder.report.incidents if kind is Incident.INTERNAL_ERROR]
+    assert not bugs, bugs[0]
+    for verdict in recorder.report.verdicts:
+        assert (stamp.verdict_value(verdict) + stamp.refusal_reply(verdict)).isprintable()
+        encoded(verdict)
+
+
+def _saved(data):
+    path = Path(_scratch.name, "input")
+    path.write_bytes(data)
+    return path
+
+
+def message(data):
+    stored = recover(data, NetworkSet())
+    with _judge() as judge:
+        transaction = played(judge, stored)
+        transaction.report(transaction.finish())
+    example_of(Source("", ""), stored, False, ["mx"])
+    role_of_message(stored.stored_block)
+
+
+def mailbox(data):
+    spans = list(mbox.spans(data))
+    assert [start for start, _ in spans[1:]] == [end for _, end in spans[:-1]]
+    for start, end in spans:
+        mbox.unquote(data[start:end])
+    role_of_folder(data[:100].decode("utf-8", "surrogateescape"))
+    for read in (lambda path: read_index(str(path)), dropbox.read):
+        with contextlib.suppress(AccfilterError):
+            read(_saved(data))
+
+
+def milter_session(data):
+    with _judge() as judge, contextlib.suppress(ProtocolError):
+        service = Service(judge)
+        with contextlib.closing(MilterDialogue(service)) as dialogue:
+            dialogue.receive(data)
+        assert service.spools.in_memory == 0
+
+
+def policy_session(data):
+    with _judge() as judge, contextlib.suppress(ProtocolError):
+        answers = PolicyDialogue(Service(judge), Cases()).receive(data)
+        assert answers.count(b"\n") == 2 * answers.count(b"\n\n")
+
+
+def smtp(data):
+    line = data[:2000].decode("utf-8", "surrogateescape")
+    syntax.address_in(line).encode()
+    with contextlib.suppress(ValueError):
+        syntax.parse_attributes(line)
+    content = DataDecoder().feed(data + b"\r\n.\r\n")[0]
+    pieces = with_our_fields(
+        io.BytesIO(content), [("X-Accfilter", "v")], stamp.reserved(_parts()[1])
+    )
+    wire = b"".join(stuffed(pieces))
+    assert wire.count(b"\n") == wire.count(b"\r\n")
+    assert wire.index(b"\r\n.\r\n") == len(wire) - 5
+
+
+def config(data):
+    with contextlib.suppress(AccfilterError):
+        load_settings(_saved(data))
+
+
+@functools.cache
+def _model_arrays():
+    return container.unpack(_MODEL.read_bytes(), "").arrays
+
+
+def model_file(data):
+    """Damage is let past the checksum, both in the archive and in the facts inside it."""
+    with contextlib.suppress(AccfilterError):
+        container.unpack(
+            b"ACCFILTER-MODEL 1 %b\n%b" % (hashlib.sha256(data).hexdigest().encode(), data), ""
+        )
+    try:
+        facts = dict(json.loads(data))
+    except (ValueError, TypeError, RecursionError):
+        return
+    with contextlib.suppress(AccfilterError):
+        model = modelfile.from_contents(container.Contents(facts, _model_arrays(), "0" * 64), "")
+        with _judge(model) as judge:
+            played(judge, recover(_MESSAGE, NetworkSet())).finish()
+
+
+def http_and_dns_text(data):
+    async def ask():
+        reader = asyncio.StreamReader(http.MAX_REQUEST_BYTES)
+        reader.feed_data(data + b"\r\n\r\n")
+        assert (await http._answer(reader, "127.0.0.1", {})).startswith(b"HTTP/1.1 4")
+
+    _loop().run_until_complete(ask())
+    authors.dmarc_result(
+        authors._tags(data.decode("latin-1")), "a.example", authors.Signers([], True), "pass", ""
+    )
+
+
+_loop = functools.cache(asyncio.new_event_loop)
+
+
+def _milter_seed():
+    turns = milter.turns(recover(_RICH_MESSAGE, NetworkSet()), "a@example.net", 0)
+    return milter.OFFER + b"".join(data for _, data in turns) + codec.packet(codec.QUIT)
+
+
+PARSERS = {
+    message: lambda: [_MESSAGE, _RICH_MESSAGE],
+    mailbox: lambda: [
+        b"From a Mon Jan  5 10:00:00 2026\nContent-Length: 8\n\n>From x\n\nFrom - \nTo: b\n\n",
+        b"ham a\nspam b\n",
+        b'{"label": "ham", "user": "&AOQ-"}\nx',
+    ],
+    milter_session: lambda: [_milter_seed()],
+    policy_session: lambda: [
+        b"protocol_state=RCPT\nclient_address=198.19.0.1\nclient_name=a.test\nhelo_name=[::1]\n"
+        b"sender=a@b.test\nrecipient=c@d\ninstance=1\n\nprotocol_state=DATA\ninstance=1\n\n"
+    ],
+    smtp: lambda: [
+        b'FROM:<@a:"b\\"c"@d> SIZE=1',
+        b"ADDR=IPv6:::1 HELO=a+2B",
+        b"X-Accfilter: a\r\n b\r\n\r\n..\n.\r",
+    ],
+    config: lambda: [
+        config_text("front", Path("/s"), ["::1"], []).encode(),
+        b"dns: {resolver: '[::1]:53', lists: {a: {zone: b.c}}, priors: {spf=fail: 1}}\nmodel: ~/m\n"
+        b"recipient_modes: &a {x.example: tag}\nlimits:\n  message_size: 1 MB\nstore: {url: 'redis://h'}",
+    ],
+    model_file: lambda: [
+        container.pack({}, {}).partition(b"\n")[2],
+        json.dumps(container.unpack(_MODEL.read_bytes(), "").facts).encode(),
+    ],
+    http_and_dns_text: lambda: [b"GET /?a HTTP/1.1\r\nHost: b", b"v=DMARC1; p=none; adkim=s"],
+}

@@ -1,0 +1,76 @@
+"""Writes the fixtures of the current format: `python -m tests.formats.write`.
+
+Run it once, when a format is about to be released. Fixtures of a released format never change.
+"""
+
+import dataclasses
+import json
+import random
+
+from accfilter.cascade import container, modelfile, personal
+from accfilter.config.loading import validated
+from accfilter.demo import mail
+from accfilter.mail.sources import Source
+from accfilter.networks import NetworkSet
+from accfilter.store import open_store
+from accfilter.store.contract import Item, Shelf
+from accfilter.store.corrections import correct
+from accfilter.training.adapt import adapt
+from accfilter.training.corpus import Corpus
+from accfilter.training.examples import example_of
+from accfilter.training.fit import Recipe, fit
+from testbed import ROOT
+from testbed.redis import Redis
+from tests.dialogue import deliver, judge_with
+from tests.formats.reading import scores, store_contents
+from tests.samples import BOT, BULK, HAM, STOLEN, stored
+
+_HTML = (
+    'Subject: =?utf-8?q?Gr=C3=BC=C3=9Fe?=\nFrom: "a.example" <b@c.example>\nContent-Type: text/html\n\n'
+    '<p>fr\u200bee&nbsp;mоney <a href="http://x.example/">免费</a>'
+)
+
+
+def examples(seed):
+    dice, found = random.Random(seed), []
+    for kind, message in mail.mailbox(200, seed):
+        example = example_of(Source("", ""), stored(message), kind == "spam")
+        example.category = {"spam": "", "personal": "personal"}.get(kind, f"bulk/{kind}")
+        example.evidence = {
+            "block:zen": "listed" if example.is_spam and dice.random() < 0.7 else "not_listed"
+        }
+        found.append(example)
+    return found
+
+
+def fill(store, model):
+    verdict = deliver(judge_with(model), STOLEN)[1]
+    store.add_verdicts([verdict])
+    facts = {**verdict.as_record(), "client_name": None}
+    store.keep([(Item(Shelf.QUARANTINE, verdict.id, verdict.time, len(STOLEN), facts), STOLEN)])
+    correct(store, HAM, "ham", "ann", NetworkSet())
+    return store_contents(store)
+
+
+def main():
+    folder = ROOT / "tests" / "formats" / str(container.FORMAT_VERSION)
+    folder.mkdir()
+    model = fit(Corpus(examples(0)), Recipe(NetworkSet(["192.0.2.25"])))
+    first, second = (adapt(model, Corpus(examples(0)), examples(seed)).overlay for seed in (1, 2))
+    model = modelfile.save(dataclasses.replace(model, overlay=first), folder / "site.model")
+    personal.save("ann@example.net", second, folder / "personal.model")
+    messages = [*(message.decode() for message in (HAM, BOT, BULK, STOLEN)), _HTML]
+    expected = {"messages": messages, "scores": scores(folder, messages)}
+    with open_store(validated({"state_dir": folder})) as store:
+        expected["sqlite"] = fill(store, model)
+    with (
+        Redis(folder).start() as redis,
+        open_store(validated({"store": {"url": redis.url}})) as store,
+    ):
+        expected["redis"] = fill(store, model)
+        store._server.save()
+    (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""The status page, in a real browser and without one."""
+
+import base64
+import os
+import socket
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+
+from testbed.processes import program, wait_until
+from testbed.talk import play_all
+from tests.samples import BOT, HAM, stored
+
+HOSTILE = '<script>document.title="taken"</script><img src=//x.example>'
+SENDER = stored(HAM).envelope.sender
+
+
+@pytest.fixture
+def browser(need, monkeypatch):
+    need("chromium", "chromedriver")
+    monkeypatch.setenv("SE_OFFLINE", "true")
+    monkeypatch.setenv("no_proxy", "*")
+    options = webdriver.ChromeOptions()
+    options.binary_location = program("chromium")
+    for flag in (
+        *("--headless", "--disable-gpu", "--no-proxy-server", "--disable-background-networking"),
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        *["--no-sandbox"] * (os.geteuid() == 0),
+    ):
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver"))) as driver:
+        yield driver
+
+
+def test_in_chromium(serve, browser, model):
+    daemon = serve(milter=True)
+    play_all(
+        "milter",
+        daemon.address("milter"),
+        [BOT, BOT, HAM.replace(b"Subject: ", f"Subject: {HOSTILE}".encode())],
+    )
+    daemon.verdicts(3)
+    wait_until(lambda: " 600.0," in daemon.get("/")[1])
+    browser.get(f"http://{daemon.settings['http']}/")
+    assert browser.title == "accfilter: enforce"
+    assert "connect 0 0 0 2" in browser.find_element(By.ID, "exits").text
+    assert model.identity in browser.find_element(By.ID, "model").text
+    assert HOSTILE in browser.find_element(By.ID, "recent").get_attribute("textContent")
+    assert browser.find_elements(By.CSS_SELECTOR, "script, img, form") == []
+    assert browser.find_element(By.CSS_SELECTOR, "#budget polyline").size["width"] > 100
+    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+
+
+def test_addresses_need_loopback_or_the_token(serve):
+    daemon = serve(milter=True)
+    play_all("milter", daemon.address("milter"), [HAM])
+    wait_until(lambda: SENDER in daemon.get("/")[1])
+    assert SENDER not in daemon.get("/", {"Host": "rebound.example"})[1]
+    daemon.reload(http_token="open sesame")
+    basic = "Basic " + base64.b64encode(b"anyone:open sesame").decode()
+    offers = {
+        "": False,
+        "Bearer wrong": False,
+        "Basic !é": False,
+        "Bearer open sesame": True,
+        basic: True,
+    }
+    for offer, is_right in offers.items():
+        assert (SENDER in daemon.get("/", {"Authorization": offer})[1]) == is_right
+    assert (daemon.get("/sign-in")[0], daemon.get("/metrics")[0]) == (401, 200)
+
+
+def test_a_listener_off_loopback_shows_no_address_without_a_token(serve):
+    daemon = serve(milter=True)
+    daemon.stop()
+    daemon.configure(http=daemon.settings["http"].replace("127.0.0.1", "0.0.0.0"))
+    daemon.start().settings["http"] = daemon.settings["http"].replace("0.0.0.0", "127.0.0.1")
+    play_all("milter", daemon.address("milter"), [HAM])
+    daemon.verdicts()
+    page = daemon.get("/")[1]
+    assert "http_token" in page
+    assert SENDER not in page
+
+
+def test_stalled_clients_do_not_lock_out_a_scrape_and_nothing_can_be_posted(serve, stack):
+    daemon = serve(milter=True)
+    peers = [
+        stack.enter_context(socket.create_connection(daemon.address("http"), 30))
+        for _ in range(150)
+    ]
+    assert daemon.get("/healthz") == (200, "ok\n")
+    peers[-1].sendall(b"POST / HTTP/1.1\r\n\r\n")
+    assert peers[-1].recv(12) == b"HTTP/1.1 405"
