@@ -19,10 +19,9 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def clean_environment(**more):
-    return {
-        **{k: v for k, v in os.environ.items() if not k.startswith(("ACCFILTER_", "PYTHONPATH"))},
-        **more,
-    }
+    """Keep out any settings of an accfilter that is installed on this machine."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("ACCFILTER_", "PYTHONPATH"))}
+    return {**kept, "ACCFILTER_CONFIG": os.devnull, **more}
 
 
 def run(*arguments, check=True, env=None, **options):

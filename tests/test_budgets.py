@@ -92,7 +92,7 @@ def test_no_budget_refuses_what_the_idle_policy_delivers(
     verdict = deliver(loaded, message)[1]
     if verdict.action == "defer" and is_retry:
         verdict = deliver(loaded, message)[1]
-    else:
+    elif not is_overloaded:  # A known sender is then read in full instead of being deferred.
         assert verdict.cost <= idle.cost
     assert verdict.action != "reject" or idle.action == "reject"
 
@@ -180,6 +180,9 @@ def test_one_spike_is_no_flood():
 
 def test_postfixs_queue_lowers_the_budget_but_never_defers():
     assert budgets_for([0] * 50, queue=10**6)[-1] == Allowance(Load().lowest_budget)
+    monitor = LoadMonitor()
+    behind_a_slow_next_hop = [monitor.update(Load(), 0.05, 0, None, 500) for _ in range(50)]
+    assert behind_a_slow_next_hop[-1] == Allowance(Load().lowest_budget)
     assert budgets_for([0] * 50, queue=None)[-1] == Allowance()
 
 

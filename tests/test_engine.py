@@ -153,3 +153,19 @@ def test_a_new_sender_can_be_deferred_and_then_read_in_full(model):
     assert verdict.action != "reject"
     assert outcome(judge, BULK)[1] == "defer"
     assert outcome(judge, BULK) == ("data", "reject", "refusal_floor")
+
+
+def test_a_known_sender_fares_no_worse_than_a_deferred_stranger(model):
+    known = frozenset([senders.fingerprint(stored(HAM_FROM_BOT_NETWORK).envelope)])
+    judge = judge_with(dataclasses.replace(model, ham_senders=known), defer_new_senders=True)
+    step, verdict = deliver(judge, HAM_FROM_BOT_NETWORK)
+    assert (step, verdict.stage) == ("data", "body")
+
+
+def test_a_list_hosts_other_mail_is_not_refused_unread(model):
+    hosts = frozenset([senders.neighbourhood(stored(HAM_FROM_BOT_NETWORK).envelope)])
+    verdict = deliver(
+        judge_with(dataclasses.replace(model, list_hosts=hosts)), HAM_FROM_BOT_NETWORK
+    )[1]
+    assert verdict.stage == "body"
+    assert verdict.action != "reject"

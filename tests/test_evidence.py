@@ -4,8 +4,10 @@ import dataclasses
 import math
 import random
 
+import numpy as np
 import pytest
 
+from accfilter.cascade.overlay import Overlay
 from accfilter.config.loading import validated
 from accfilter.demo import mail
 from accfilter.engine.stored import played
@@ -20,7 +22,7 @@ from accfilter.training.examples import example_of
 from accfilter.training.fit import Recipe, fit
 from accfilter.training.lasting import with_recorded_evidence
 from tests.dialogue import deliver, judge_with
-from tests.samples import HAM, stored, with_fields
+from tests.samples import HAM, STOLEN, stored, with_fields
 
 DOMAIN = stored(HAM).envelope.sender.partition("@")[2].encode()
 DAMNING = {"block:a": "listed", "block:b": "listed", "spf": "fail", "dkim": "fail", "dmarc": "fail"}
@@ -126,3 +128,13 @@ def test_that_a_look_up_ran_gives_nothing_away():
         trained_with(lambda is_spam, dice: {} if is_spam else {"spf": "pass"}).evidence[0].weights
         == {}
     )
+
+
+def test_look_ups_have_no_say_in_whether_an_overlay_spares_a_message(model):
+    overlay = Overlay(np.zeros(1, np.uint32), np.zeros(1, np.float32), 0.9, 0.0, 1.0)
+    adapted = dataclasses.replace(model, overlay=overlay)
+    judge = judge_with(adapted, all_stages=True, dns={"resolver": "127.0.0.1:9"})
+    transaction = played(judge, stored(STOLEN))
+    assert transaction.question(BODY)
+    transaction.informed(Findings(DAMNING))
+    assert transaction.finish().action == "tag"

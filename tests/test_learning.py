@@ -11,7 +11,7 @@ import pytest
 from accfilter.cascade import modelfile
 from accfilter.config.loading import load_settings
 from accfilter.demo import mail
-from accfilter.store import open_store
+from accfilter.store import models, open_store
 from accfilter.store.contract import Shelf
 from accfilter.training.corpus import Mailboxes, gather
 from accfilter.training.dataset import Dataset
@@ -214,3 +214,19 @@ def test_audited_refusals_get_the_full_verdict_and_can_be_reviewed(live):
     assert (labels(daemon), len(daemon.json("samples", "list"))) == ([("ham", "")], 1)
     daemon.reload(learning={})
     wait_until(lambda: action_on(daemon, HAM_FROM_BOT_NETWORK) != "reject")
+
+
+def test_a_pardon_holds_through_a_restart_while_redis_is_down(live, redis):
+    daemon = live(store={"url": redis.url})
+    daemon.run("learn", "--ham", input=STOLEN)
+    wait_until(lambda: action_on(daemon, STOLEN) == "tag")
+    daemon.stop()
+    redis.close()
+    assert [action_on(daemon.start(), STOLEN), action_on(daemon, BOT)] == ["tag", "reject"]
+
+
+def test_putting_the_same_model_in_place_again_keeps_the_way_back(model_path, tmp_path):
+    path, newer = shutil.copy(model_path, tmp_path / "m"), modelfile.locate("starter").read_bytes()
+    for _ in range(2):
+        models.replace(path, newer)
+    assert models.previous_of(path).read_bytes() == model_path.read_bytes()

@@ -131,3 +131,15 @@ def test_policy_spares_a_client_that_may_yet_log_in(model):
     assert ask(dialogue, BOT, "CONNECT", server_port="25").startswith("554")
     assert ask(dialogue, BOT, "CONNECT", server_port="587", client_port="2") == "DUNNO"
     assert ask(dialogue, BOT, sasl_username="ann") == "DUNNO"
+
+
+def test_policy_never_refuses_on_what_it_has_forgotten_or_before_a_login(model):
+    dialogue = PolicyDialogue(Service(judge_with(model)), Cases())
+    assert ask(dialogue, BULK, "END-OF-MESSAGE") == "DUNNO"
+    assert ask(dialogue, BULK, "MAIL").startswith("550")
+    assert ask(dialogue, BULK, "MAIL", sasl_username="ann") == "DUNNO"
+
+
+def test_shedding_does_not_give_up_the_answers_that_deferrals_need(model):
+    judge = judge_with(model, Allowance(0.15, None, True, True), defer_new_senders=True)
+    assert not negotiated(Service(judge))[1].flags & codec.NOT_ANSWERED[codec.RCPT]

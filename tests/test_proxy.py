@@ -63,6 +63,15 @@ def test_commands_that_stock_aiosmtpd_refuses_pass_verbatim(client, sink):
     assert len(sink.deliveries) == len(envelopes)
 
 
+def test_an_extension_that_only_we_offered_bounces_nothing(proxy, sink):
+    sink.extensions.remove("DSN")
+    sink.fault = lambda step, line: "501 5.7.1 DSN is disabled" if b"ORCPT" in line else None
+    with Smtp(proxy().address("proxy")) as client:
+        client.say("MAIL FROM:<>")
+        assert client.say('RCPT TO:<"a NOTIFY=b"@example.net> ORCPT=rfc822;a X=1').startswith("250")
+    assert b'RCPT TO:<"a NOTIFY=b"@example.net> X=1' in sink.commands
+
+
 def test_content_is_delivered_byte_for_byte(client, sink):
     bodies = [b"x" * 200_000, bytes(range(14, 256)), b".\r\n..\r\n.a", b"a\rb\0c", b""]
     for body in bodies:
@@ -178,6 +187,13 @@ def test_without_a_handover_nothing_is_relayed(proxy, sink):
     with Smtp(proxy(placement="front", handover="xclient").address("proxy")) as client:
         assert client.begin().startswith("451")
     assert not any(command.startswith(b"MAIL") for command in sink.commands)
+
+
+def test_a_name_that_was_not_looked_up_is_handed_on_as_unknown(proxy, sink):
+    sink.extensions.append("XCLIENT NAME ADDR")
+    with Smtp(proxy(placement="front", handover="xclient").address("proxy")) as client:
+        client.say("MAIL FROM:<>")
+    assert b"XCLIENT NAME=[TEMPUNAVAIL] ADDR=127.0.0.1" in sink.commands
 
 
 def test_nothing_buffered_survives_starttls(proxy, sink, certificate):

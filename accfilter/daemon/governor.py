@@ -24,10 +24,12 @@ class Governor:
         for verdict in verdicts:
             self._chooser.spent(verdict.cost, verdict.budget)
 
-    def allowance(self, now: float, backlog: float) -> Allowance:
+    def allowance(self, now: float, backlog: float, at_next_hop: int = 0) -> Allowance:
         settings = self.edition.settings
         elapsed, self._updated = now - self._updated, now
-        allowance = self.monitor.update(settings.load, elapsed, backlog, self.postfix_queue)
+        allowance = self.monitor.update(
+            settings.load, elapsed, backlog, self.postfix_queue, at_next_hop
+        )
         if settings.all_stages:
             return Allowance()
         if settings.budget is not None:

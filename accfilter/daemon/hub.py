@@ -113,8 +113,10 @@ class Hub:
                 )
 
     def _govern(self) -> None:
-        backlogs = [report.backlog for report in self.answering()] or [0]
-        allowance = self.governor.allowance(time.monotonic(), sum(backlogs) / len(backlogs))
+        reports = self.answering() or [Report()]
+        backlog = sum(report.backlog for report in reports) / len(reports)
+        at_next_hop = sum(report.at_next_hop for report in reports)
+        allowance = self.governor.allowance(time.monotonic(), backlog, at_next_hop)
         if time.monotonic() - self._sampled >= 1:
             self._sampled = time.monotonic()
             self.timeline.append(

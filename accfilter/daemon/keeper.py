@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from accfilter.config.settings import Settings
 from accfilter.daemon.messages import Report
+from accfilter.daemon.spare_marks import SpareMarks
 from accfilter.errors import AccfilterError
 from accfilter.store import open_store
 from accfilter.store.contract import Item, Mark, Shelf, Store
@@ -44,6 +45,7 @@ class Keeper:
         self._kept: deque[tuple[Item, bytes]] = deque()
         # Each has one writer, so their difference needs no lock.
         self._bytes_taken = self._bytes_stored = 0
+        self._spare = SpareMarks(settings.state_dir) if settings.store.url else None
         self._cursor = 0
         self._tidied = 0.0
         self._is_closing = False
@@ -51,6 +53,8 @@ class Keeper:
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def start(self) -> None:
+        if self._spare is not None:
+            self._on_marks(list(self._spare.pardons.items()))
         self._thread.start()
 
     def take(self, report: Report) -> bool:
@@ -98,6 +102,8 @@ class Keeper:
         marks, self._cursor = store.marks_after(self._cursor)
         if marks:
             self._on_marks(marks)
+            if self._spare is not None:
+                self._spare.update(marks)
         self._tidy(store)  # First, since a full store may have no other way to get room.
         _empty(self._marks, store.set_marks)
         _empty(self._verdicts, store.add_verdicts)

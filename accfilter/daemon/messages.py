@@ -43,6 +43,7 @@ class Report:
     marks: list[Mark] = field(default_factory=list)
     kept: list[tuple[Item, bytes]] = field(default_factory=list)
     backlog: float = 0.0
+    at_next_hop: int = 0
     loop_lag: float = 0.0
     connections: int = 0
     dns_queries: int = 0

@@ -18,7 +18,7 @@ from accfilter.daemon.messages import Drain, Edition, Order
 from accfilter.daemon.metrics import CONTENT_TYPE
 from accfilter.errors import AccfilterError
 
-_STORE_START_SECONDS = 0.5
+_STORE_START_SECONDS = 3
 
 
 def serve(read_settings: Callable[[], Settings]) -> None:

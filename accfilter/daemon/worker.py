@@ -74,6 +74,7 @@ class Worker:
     def report(self) -> None:
         report = self._recorder.take()
         report.backlog, report.loop_lag = self._load
+        report.at_next_hop = self._service.at_next_hop
         report.connections = len(self._service.connections)
         report.model = self._service.judge.model.identity
         if investigator := self._service.investigator:

@@ -136,10 +136,10 @@ class Assessment:
         if overlay is not None:
             reading.score = overlay.score(reading.score, reading.features)
             threshold = overlay.tag_threshold
-        is_spam = self.score >= threshold
         if reading.exit is not Exit.OVER_FLOOR:
-            reading.exit = Exit.SUSPECT if is_spam else Exit.CLEAR
-        elif overlay is not None and not is_spam:  # The two disagree, which is no ground to refuse.
+            reading.exit = Exit.SUSPECT if self.score >= threshold else Exit.CLEAR
+        elif overlay is not None and reading.score < threshold:
+            # The two disagree, which is no ground to refuse. Look-ups have no say in that.
             reading.exit = Exit.SUSPECT
         if reading.exit is Exit.CLEAR and self._sorts:
             self._sort(BODY)

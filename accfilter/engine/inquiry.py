@@ -64,7 +64,8 @@ class Inquiry:
 
     def take(self, findings: Findings) -> None:
         self.results.update(findings.results)
-        self.client_name = findings.client_name or self.client_name
+        if findings.client_name is not None:
+            self.client_name = findings.client_name
         self.signer = findings.signer
 
     @property

@@ -30,7 +30,12 @@ class LoadMonitor:
         self._recent: deque[tuple[float, float]] = deque()
 
     def update(
-        self, limits: Load, elapsed: float, backlog: float, postfix_queue: int | None
+        self,
+        limits: Load,
+        elapsed: float,
+        backlog: float,
+        postfix_queue: int | None,
+        at_next_hop: int = 0,
     ) -> Allowance:
         """Take one reading. A queue length of None is unknown, and then has no say."""
         self._now += min(elapsed, _LASTING_SECONDS / 1.5)
@@ -41,7 +46,11 @@ class LoadMonitor:
         # However deep the flood was, the way back takes the same few seconds.
         self.depth = _followed(self.depth, min(lasting, 1.25 * limits.shed_depth), elapsed)
         own_pressure = _pressure(self.depth, limits.calm_depth, limits.full_depth)
-        queue_pressure = _pressure(postfix_queue or 0, limits.calm_queue, limits.full_queue)
+        # Work that waits for Postfix lowers the budget, but deferring or shedding would not help it.
+        queue_pressure = max(
+            _pressure(postfix_queue or 0, limits.calm_queue, limits.full_queue),
+            _pressure(at_next_hop, limits.calm_depth, limits.full_depth),
+        )
         self._queue_pressure = _followed(self._queue_pressure, queue_pressure, elapsed)
         pressure = max(own_pressure, self._queue_pressure if self._queue_pressure > 0.05 else 0)
         target = round(1 - pressure * (1 - limits.lowest_budget), 3)

@@ -118,7 +118,8 @@ class Transaction:
     @property
     def client_name(self) -> str | None:
         inquiry = self.assessment.inquiry
-        return (inquiry and inquiry.client_name) or self.arrival.envelope.client_name
+        name = self.arrival.envelope.client_name
+        return inquiry.client_name if inquiry and name is None else name
 
     @property
     def expects_to_refuse(self) -> bool:
@@ -169,6 +170,12 @@ class Transaction:
             self.arrival.envelope = envelope._replace(sender=self.arrival.envelope.sender)
             self._apply_client_rules(envelope.client_ip)
         self.arrival.header_block = block or b"\n"
+        # A list's host was spared until now, so with its content here that may as well decide.
+        if self.reading.exit is Exit.OVER_FLOOR and self._is_from_list_host():
+            self.reading.insist()
+
+    def _is_from_list_host(self) -> bool:
+        return senders.neighbourhood(self.arrival.envelope) in self.judge.model.list_hosts
 
     def body(self, piece: bytes) -> None:
         if piece and self.wants_content:
@@ -253,32 +260,28 @@ class Transaction:
         if rule := self.judge.deny.for_recipient(address):
             return self._verdict(Ruling(Action.REJECT, Reason.DENY_RULE, rule), mode)
         deferral = self._reason_to_defer()
-        if deferral is not None or self._allowance.budget < 1:
-            around = self.judge.around
-            key, now = marks.retry_key(self.arrival.envelope.sender or "", address), around.clock()
-            if around.marks.holds(key, now) and self._denied is None:
-                self.reading.insist()
-                return None
-            if deferral is not None and len(around.marks) < marks.MAX_MARKS:
-                around.marks.update([(key, now + marks.RETRY_SECONDS)])
-                around.observer.marked(key, now + marks.RETRY_SECONDS)
-                return self._verdict(Ruling(Action.DEFER, deferral), mode)
-            if deferral is Reason.NEW_SENDER:  # We could not recognise its retry.
-                self.reading.insist()
-                return None
-        return self._envelope_refusal
+        if self._denied or (deferral is None and self._allowance.budget >= 1):
+            return self._envelope_refusal
+        around, envelope = self.judge.around, self.arrival.envelope
+        key, now = marks.retry_key(envelope.sender or "", address), around.clock()
+        is_retry = around.marks.holds(key, now)
+        if deferral is None and not is_retry:
+            return self._envelope_refusal
+        is_known = senders.fingerprint(envelope) in self.judge.model.ham_senders
+        # With no room for a mark, we could not recognise the retry.
+        if deferral and not (is_retry or is_known) and len(around.marks) < marks.MAX_MARKS:
+            around.marks.update([(key, now + marks.RETRY_SECONDS)])
+            around.observer.marked(key, now + marks.RETRY_SECONDS)
+            return self._verdict(Ruling(Action.DEFER, deferral), mode)
+        if is_retry or is_known or deferral is Reason.NEW_SENDER:
+            self.reading.insist()
+        return None
 
     def _reason_to_defer(self) -> Reason | None:
-        refusal = self._envelope_refusal
-        if refusal is None:
-            if self.reading.exit is not Exit.SUSPECT or not self._allowance.is_overloaded:
-                return None
-        elif refusal.reason is Reason.DENY_RULE or not self.judge.settings.defer_new_senders:
-            return None
-        model = self.judge.model
-        if senders.fingerprint(self.arrival.envelope) in model.ham_senders or model.fault:
-            return None
-        return Reason.UNDER_LOAD if refusal is None else Reason.NEW_SENDER
+        if self._envelope_refusal is not None:
+            return Reason.NEW_SENDER if self.judge.settings.defer_new_senders else None
+        is_suspect = self.reading.exit is Exit.SUSPECT and not self.judge.model.fault
+        return Reason.UNDER_LOAD if is_suspect and self._allowance.is_overloaded else None
 
     def _ruling(self) -> Ruling:
         if self._settled is not None:
@@ -300,9 +303,7 @@ class Transaction:
         if model.fault:
             return Ruling(Action.TAG, Reason.MODEL_FAULT)
         # Until its header is here, anything from a list's host may be list mail.
-        if senders.neighbourhood(self.arrival.envelope) in model.list_hosts and (
-            not block or senders.is_list_mail(block)
-        ):
+        if self._is_from_list_host() and (not block or senders.is_list_mail(block)):
             return Ruling(Action.TAG, Reason.LIST_MAIL)
         return refusal
 

@@ -8,6 +8,8 @@ from accfilter.mail.domains import registered_domain
 from accfilter.mail.envelope import Envelope, domain_of
 from accfilter.mail.headers import FieldPicker
 
+PARDON = "pardon"
+
 _LIST_FIELD = FieldPicker(["list-id", "list-post", "mailing-list", "x-mailing-list"]).pattern
 
 
@@ -28,7 +30,7 @@ def fingerprint(envelope: Envelope) -> int:
 
 
 def pardoned_network_key(envelope: Envelope) -> str:
-    return f"pardon {neighbourhood(envelope)}"
+    return f"{PARDON} {neighbourhood(envelope)}"
 
 
 def pardon_key(envelope: Envelope) -> str:

@@ -51,7 +51,8 @@ class Service:
         self.per_client: Counter[str] = Counter()
         self.spools = SpoolAccount()
         self.in_flight = 0
-        """Messages received whole and not yet answered."""
+        """Messages that wait for our verdict."""
+        self.at_next_hop = 0
         self.is_draining = False
         self.investigator: Investigator | None = None
         self.adopt(judge)

@@ -25,8 +25,8 @@ def previous_of(path: Path) -> Path:
 def replace(path: Path, data: bytes) -> str:
     """Put a model in place, keeping the one that was there, and return its identity."""
     identity = modelfile.from_bytes(data, "the new model").identity
-    if path.exists():
-        write_atomically(previous_of(path), container.read(path), like=path)
+    if path.exists() and (current := container.read(path)) != data:
+        write_atomically(previous_of(path), current, like=path)
     write_atomically(path, data)
     return identity
 

@@ -113,7 +113,13 @@ class MilterDialogue(Dialogue):
 
     def _negotiate(self, payload: bytes) -> bytes:
         judge = self._service.judge
-        needs_answers = judge.settings.on_failure == "defer" or judge.settings.deny.recipients
+        settings = judge.settings
+        needs_answers = (
+            settings.on_failure == "defer"
+            or settings.defer_new_senders
+            or settings.deny.recipients
+            or settings.recipient_modes
+        )
         flags = _TERSE_FLAGS if judge.around.allowance.is_shedding and not needs_answers else _FLAGS
         self._options, self._silent, answer = _negotiated(codec.parse_options(payload), flags)
         return answer

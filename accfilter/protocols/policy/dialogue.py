@@ -31,8 +31,8 @@ _MOST_CASES = 2000
 _MOST_RECIPIENTS = 1000
 _CASE_SECONDS = 600
 
-Key = tuple[str, str, str | None, str]
-"""Client address and port, sender, and Postfix's `instance`, which is empty until RCPT."""
+Key = tuple[str, str, bool, str | None, str]
+"""Client address and port, login, sender, and Postfix's `instance`, which is empty until RCPT."""
 
 
 @dataclass(slots=True)
@@ -96,7 +96,11 @@ class PolicyDialogue(Dialogue):
             len(cases) >= _MOST_CASES or next(iter(cases.values())).opened < now - _CASE_SECONDS
         ):
             cases.popitem(last=False)
-        client = request.get("client_address", "")[:64], request.get("client_port", "")[:8]
+        client = (
+            request.get("client_address", "")[:64],
+            request.get("client_port", "")[:8],
+            bool(request.get("sasl_username")),
+        )
         sender = request.get("sender", "")[-320:] if state in _FROM_MAIL_ON else None
         key = (*client, sender, request.get("instance", "")[:64])
         if key not in cases:
@@ -111,7 +115,7 @@ class PolicyDialogue(Dialogue):
             networks.canonical(request.get("client_address", "")),
             request.get("client_name"),
             may_log_in=sender is not None or request.get("server_port", "25") != "25",
-            is_answered_late=state == "RCPT",
+            is_answered_late=state in _FROM_MAIL_ON[1:],
             shows_content=False,
         )
         transaction = Transaction(self._service.judge, PROTOCOL, client)
@@ -128,6 +132,9 @@ def _answer(case: Case, request: Mapping[str, str], state: str) -> str:
         refusal = _refusal_of_recipient(case, request.get("recipient", "")[-320:])
     if refusal is not None:
         return stamp.refusal_reply(refusal, in_greeting=state == "CONNECT")
+    # Past RCPT without having seen a recipient, we cannot know that none of them is to be spared.
+    if state in _FROM_MAIL_ON[2:] and transaction.expects_to_refuse and not case.recipients:
+        return NO_OBJECTION
     if state in _BEFORE_MAIL or (state == "MAIL" and transaction.may_refuse_recipients):
         return NO_OBJECTION
     verdict = transaction.verdict_so_far(queue_id=request.get("queue_id") or None)

@@ -50,11 +50,8 @@ async def _introduce(client: SmtpClient, target: Target, mail: StoredMail) -> Re
                 "cannot be played; list us in Postfix's smtpd_authorized_xclient_hosts or the "
                 "proxy's xclient_peers, or choose another --handover"
             )
-        unnamed = (
-            syntax.UNAVAILABLE if envelope.client_name == "" else syntax.TEMPORARILY_UNAVAILABLE
-        )
         attributes = {
-            "NAME": envelope.client_name or unnamed,
+            "NAME": syntax.name_attribute(envelope.client_name),
             "HELO": envelope.helo or syntax.UNAVAILABLE,
             "PORT": str(client_port()),
             "DESTPORT": "25",

@@ -53,9 +53,13 @@ async def judge(
     block, piece = split_message(bare_message(start))
     transaction.headers(block)
     transaction.body(piece)
-    while transaction.wants_content and (piece := file.read(BLOCK_BYTES)):
-        await asyncio.sleep(0)  # A large message must not hold up the others.
-        transaction.body(piece)
+    service.in_flight += 1
+    try:
+        while transaction.wants_content and (piece := file.read(BLOCK_BYTES)):
+            await asyncio.sleep(0)  # A large message must not hold up the others.
+            transaction.body(piece)
+    finally:
+        service.in_flight -= 1
     if question := transaction.question(BODY):
         await service.look_up(transaction, question, spool)
     return transaction.finish(queue_id)

@@ -68,6 +68,12 @@ class Relay:
     async def command(self, line: str) -> Reply:
         await self._resume()
         reply = await self._say(line)
+        if (
+            reply.code >= 500
+            and (plainer := syntax.without_unoffered(line, self._extensions)) != line
+        ):
+            # The client used an extension because we offered it, which must not bounce its mail.
+            reply = await self._say(line := plainer)
         if reply.code not in ((354,) if line == "DATA" else range(200, 300)) and reply.code < 400:
             raise self._failure(f"it answered {line[:4]} with {reply.text!r}")
         if reply.code < 400:
@@ -133,7 +139,7 @@ class Relay:
         offered = self._extensions.get("XCLIENT", ())
         if "ADDR" not in offered:
             raise self._failure("it offers no XCLIENT; list us in smtpd_authorized_xclient_hosts")
-        name = self._origin.name or syntax.UNAVAILABLE
+        name = syntax.name_attribute(self._origin.name)
         # ADDR goes last, because once it is set we are no longer authorised.
         attributes = {
             "NAME": name,

@@ -309,25 +309,24 @@ class ProxySession(SmtpConnection):
         self.say(answer)
 
     async def _judge_and_deliver(self, transaction: Transaction, spool: Spool, relay: Relay) -> str:
-        self.service.in_flight += 1
+        queue_id = syntax.known(self._forwarded, "IDENT")
+        verdict = await content.judge(self.service, transaction, spool, queue_id)
+        self.service.keep_if_wanted(transaction, verdict, spool)
+        if verdict.is_refusal:
+            return stamp.refusal_reply(transaction.report(verdict))
+        added = stamp.fields_to_add(transaction, verdict)
+        removed = stamp.reserved(transaction.judge.settings, verdict)
+        self.service.at_next_hop += 1
         try:
-            queue_id = syntax.known(self._forwarded, "IDENT")
-            verdict = await content.judge(self.service, transaction, spool, queue_id)
-            self.service.keep_if_wanted(transaction, verdict, spool)
-            if verdict.is_refusal:
-                return stamp.refusal_reply(transaction.report(verdict))
-            added = stamp.fields_to_add(transaction, verdict)
-            removed = stamp.reserved(transaction.judge.settings, verdict)
-            try:
-                reply = await relay.deliver(with_our_fields(spool.rewound(), added, removed))
-            except PeerError as error:
-                reply = self._next_hop_failed(error)
-            transaction.report(
-                verdict._replace(queue_id=queue_id or reply.queue_id, next_hop=reply.text[:200])
-            )
-            return reply.text
+            reply = await relay.deliver(with_our_fields(spool.rewound(), added, removed))
+        except PeerError as error:
+            reply = self._next_hop_failed(error)
         finally:
-            self.service.in_flight -= 1
+            self.service.at_next_hop -= 1
+        transaction.report(
+            verdict._replace(queue_id=queue_id or reply.queue_id, next_hop=reply.text[:200])
+        )
+        return reply.text
 
     async def smtp_RSET(self, arg: str) -> None:
         self._end_transaction()

@@ -4,7 +4,7 @@ We read only what scoring needs. The line itself goes on unchanged, for the next
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from accfilter import networks
 from accfilter.mail.envelope import mailbox_address
@@ -15,6 +15,12 @@ TEMPORARILY_UNAVAILABLE = "[TEMPUNAVAIL]"
 _PATH = re.compile(r'(?:FROM|TO)\s*:\s*(<(?:"(?:[^"\\]|\\.)*+"|[^>])*+>|\S*)', re.IGNORECASE)
 _HEX_ESCAPE = re.compile(rb"\+([0-9A-Fa-f]{2})")
 _NEEDS_ESCAPE = re.compile(rb"[^!-*,-<>-~]")
+_EXTENSION_OF = {
+    **dict.fromkeys(("RET", "ENVID", "NOTIFY", "ORCPT"), "DSN"),
+    "BODY": "8BITMIME",
+    "SIZE": "SIZE",
+    "SMTPUTF8": "SMTPUTF8",
+}
 _MAX_COMMAND = 500
 
 
@@ -29,6 +35,19 @@ def address_in(argument: str) -> str:
     """Return the address in the argument of MAIL or RCPT."""
     path = _PATH.match(argument)
     return readable(mailbox_address(path[1] if path else argument))
+
+
+def without_unoffered(command: str, extensions: Container[str]) -> str:
+    """Drop the parameters of MAIL or RCPT that belong to extensions which the server lacks."""
+    path = _PATH.match(command, len("MAIL "))
+    if path is None:
+        return command
+    given = command[path.end() :].split()
+    needs = [_EXTENSION_OF.get(parameter.partition("=")[0].upper()) for parameter in given]
+    kept = [
+        own for own, need in zip(given, needs, strict=True) if need is None or need in extensions
+    ]
+    return command if kept == given else " ".join([command[: path.end()], *kept])
 
 
 def parse_attributes(argument: str) -> dict[str, str]:
@@ -64,6 +83,11 @@ def attribute_commands(verb: str, attributes: Mapping[str, str]) -> Iterator[str
         command += pair
     if command != verb:
         yield command
+
+
+def name_attribute(name: str | None) -> str:
+    """A name that is unknown, and not absent, must not make Postfix refuse for good."""
+    return TEMPORARILY_UNAVAILABLE if name is None else name or UNAVAILABLE
 
 
 def address_attribute(address: str) -> str:

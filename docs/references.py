@@ -1,0 +1,101 @@
+"""Writes the settings, commands and metrics references from the code: `make docs`."""
+
+from pathlib import Path
+
+import click
+from pydantic import ByteSize
+
+from accfilter.cli import root
+from accfilter.config.dns import DnsList
+from accfilter.config.loading import fields
+from accfilter.config.settings import NEED_RESTART
+from accfilter.daemon.metrics import DEFINITIONS, PREFIX
+
+_NOTICE = "<!-- Written by `make docs` from the code. Change the code, not this page. -->"
+
+
+def _table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(
+        "| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |\n" for line in lines
+    )
+
+
+def _default(name, field):
+    value = field.default
+    if field.is_required() or field.default_factory or value in (None, (), {}):
+        return ""
+    if name == "socket_mode":
+        return f"`{value:04o}`"
+    if field.annotation is ByteSize:
+        return f"`{value >> 20} MiB`"
+    if isinstance(value, bool):
+        return f"`{value}`".lower()
+    return f"`{', '.join(value) if isinstance(value, tuple) else value}`"
+
+
+def settings():
+    named = [*fields(), *fields(DnsList, "dns.lists.NAME.")]
+    rows = [(f"`{name}`", _default(name, field), field.description) for name, field in named]
+    fixed = ", ".join(f"`{name}`" for name in (*NEED_RESTART, "store.url"))
+    return f"""# Settings
+{_NOTICE}
+
+Flags override variables, which override the YAML file. The file is the one that `--config` or
+`ACCFILTER_CONFIG` names, or else `~/.config/accfilter/accfilter.yaml`, or else
+`/etc/accfilter/accfilter.yaml`. Paths in it are relative to it.
+
+A dot stands for a level of indentation. The variable for `load.calm_depth` is
+`ACCFILTER_LOAD_CALM_DEPTH`, and a list in a variable is separated by commas. A listener is `HOST:PORT`,
+`[IPv6]:PORT`, `unix:PATH`, or a port alone for loopback. Only the listeners that you name are opened.
+
+SIGHUP reloads everything but {fixed}.
+
+{_table(("Setting", "Default", "Meaning"), rows)}"""
+
+
+def every_command(command=root, context=None):
+    context = click.Context(
+        command, context, command.name if context else "accfilter", terminal_width=100
+    )
+    if isinstance(command, click.Group):
+        for name in command.list_commands(context):
+            yield from every_command(command.get_command(context, name), context)
+    else:
+        yield context
+
+
+def commands():
+    pages = [
+        f"## {context.command_path}\n\n```\n{context.get_help()}\n```\n"
+        for context in every_command()
+    ]
+    return f"""# Commands
+{_NOTICE}
+
+A command exits with 0 on success, 1 on a fault that it names, and 2 on wrong usage.
+
+{chr(10).join(pages)}"""
+
+
+def metrics():
+    rows = [
+        (f"`{PREFIX}{name}`", own.kind, ", ".join(own.labels), own.help)
+        for name, own in DEFINITIONS.items()
+    ]
+    return f"""# Metrics
+{_NOTICE}
+
+Served at `/metrics` on the `http` listener, for all workers together.
+
+{_table(("Metric", "Type", "Labels", "Meaning"), rows)}"""
+
+
+PAGES = {
+    Path(__file__).with_name(f"{write.__name__}.md"): write
+    for write in (settings, commands, metrics)
+}
+
+if __name__ == "__main__":
+    for path, write in PAGES.items():
+        path.write_text(write())
