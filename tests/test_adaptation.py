@@ -80,6 +80,7 @@ def test_adapting_learns_a_new_pitch_and_changes_no_floor(site, model, inbox, tm
         return deliver(judge, HAM + NEW_PITCH)[1].score - deliver(judge, HAM)[1].score
 
     assert lift(adapted) > lift(model) + 1
+    assert -25 < deliver(judge_with(adapted), HAM)[1].score < 0
 
 
 def test_with_little_spam_it_declines(site, inbox, tmp_path):

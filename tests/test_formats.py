@@ -95,6 +95,15 @@ def test_a_bad_model_gets_a_clear_error(damage, complaint, model_path):
         modelfile.from_bytes(damage(model_path.read_bytes()), "m")
 
 
+def test_categories_without_a_top_level_are_damage():
+    data = (FORMATS / "1" / "site.model").read_bytes()
+    levels = {
+        path or "lost": level for path, level in container.unpack(data, "").facts["levels"].items()
+    }
+    with pytest.raises(ModelError, match="no top level"):
+        modelfile.from_bytes(changed(data, {"levels": levels}), "m")
+
+
 def test_an_oversized_file_is_not_read(tmp_path):
     with (tmp_path / "m").open("wb") as file:
         file.truncate(2**36)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from accfilter.cascade.hierarchy import SLOTS, Level
+from accfilter.cascade.hierarchy import ROOT, SLOTS, Level
 from accfilter.cascade.model import EvidenceStep
 from accfilter.cascade.overlay import Overlay
 from accfilter.features import STAGES
@@ -41,6 +41,8 @@ def packed_levels(levels: Mapping[str, Level], arrays: Arrays) -> dict[str, Any]
 
 def unpacked_levels(facts: Mapping[str, Any], arrays: Arrays) -> dict[str, Level]:
     levels, stages = {}, len(STAGES)
+    if facts and ROOT not in facts:
+        raise ValueError("the categories have no top level")
     for number, (path, own) in enumerate(facts.items()):
         names = list(own["names"])
         if not all(CATEGORY_NAME.fullmatch(name) for name in names if name) or not names:

@@ -26,6 +26,7 @@ DEFAULT_C = 1.0
 _LEARNERS = range(3)
 _ROUNDS = 12
 _TAKEN_IN_THE_END = 0.8
+_WIDEST_GAP = 30.0
 
 
 class Problem(NamedTuple):
@@ -167,4 +168,6 @@ def two_clusters(scores: Floats) -> Clusters:
         slope = float(high - low) / max(float(variance), 1e-9)
         intercept = math.log(share / (1 - share)) - slope * float(high + low) / 2
         is_spam = expit(slope * ranked + intercept)
-    return Clusters(share, slope, intercept)
+    # Clusters that do not overlap at all would give scores in the hundreds.
+    damping = min(_WIDEST_GAP / max(slope * float(high - low), 1e-9), 1.0)
+    return Clusters(share, slope * damping, intercept * damping)
