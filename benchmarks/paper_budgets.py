@@ -46,13 +46,7 @@ def prepared(index):
         block = split_message(bare_message(data))[0]
         hops, subject = RECEIVED.findall(block), _SUBJECT.first(block).get(b"subject")
         address = _public_address(hops[-1][1]) if hops else None
-        if (
-            address
-            and subject
-            and subject.isascii()
-            and b"=?" not in subject
-            and data[:5] == b"From "
-        ):
+        if address and subject and subject.isascii() and data[:5] == b"From ":
             sender = data.split(None, 2)[1].decode("latin-1").lower()
             prefixes = [".".join(address.split(".")[:size]) for size in range(1, 5)]
             words = re.findall(r"\w+", subject.decode().lower())
