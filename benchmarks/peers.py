@@ -141,6 +141,7 @@ class SpamAssassin(Peer):
     def _score(self, example):
         with socket.create_connection(("127.0.0.1", self.port)) as connection:
             connection.sendall(self.request(example.source.read()))
+            connection.shutdown(socket.SHUT_WR)  # It reads lines, and the last may have no end.
             with connection.makefile("rb") as reply:
                 answer = reply.read()
         if b";" not in answer:
