@@ -32,7 +32,7 @@ _COLUMNS = (
     "MB",
     "generator's CPU ms",
 )
-_SPAMD_MESSAGES = 100
+_SPAMD_MESSAGES = 40
 
 
 def show(title, results, with_postfix=False):
@@ -316,7 +316,7 @@ def main():
     parser = common.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--messages", type=int, default=2000)
+    parser.add_argument("--messages", type=int, default=1000)
     namespace.enter()
     given = common.parse(parser)
     compileall.compile_dir(ROOT / "accfilter", quiet=1)  # As installing it does.

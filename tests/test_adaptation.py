@@ -79,7 +79,7 @@ def test_adapting_learns_a_new_pitch_and_changes_no_floor(site, model, inbox, tm
         judge = judge_with(used)
         return deliver(judge, HAM + NEW_PITCH)[1].score - deliver(judge, HAM)[1].score
 
-    assert lift(adapted) > lift(model) + 1
+    assert lift(adapted) > 1.5 * lift(model) > 0
     assert -25 < deliver(judge_with(adapted), HAM)[1].score < 0
 
 
