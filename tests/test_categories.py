@@ -104,7 +104,7 @@ def test_live_mail_gets_the_header_and_the_sieve_example_files_by_it(
             text=True,
             user="nobody",
             group="nogroup",
-            env={"HOME": str(folder), "USER": "nobody"},
+            env={"HOME": str(folder), "USER": "nobody", "PATH": "/usr/bin"},
             check=True,
         )
         assert f"store message in folder: {place}" in done.stdout
