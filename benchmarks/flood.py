@@ -85,8 +85,9 @@ def flooded(given, daemon, talk, address, scripts, is_spam, saturation, is_adapt
     phases = [(saturation / 4, _CALM_SECONDS), (3 * saturation, given.seconds)]
     phases += [(saturation / 4, _AFTER_SECONDS)] * is_adaptive
     with watching(daemon) as readings:
+        # Postfix's listen queue is short, and a client dropped from it would wait for ever.
         began, clock = time.monotonic(), time.time()
-        run = generator.open_loop(talk, address, scripts, phases)
+        run = generator.open_loop(talk, address, scripts, phases, 100 if talk is SmtpTalk else 4000)
     over = _CALM_SECONDS + given.seconds
     during = (run.started >= _CALM_SECONDS) & (run.started < over)
     action, spam = (
