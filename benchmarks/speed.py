@@ -285,7 +285,16 @@ def hold_ups(given, mail):
             stack.enter_context(rigs.discarding_sink()),
         )
         daemon = stack.enter_context(
-            rigs.accfilter(given, milter=True, proxy=True, relay=sink, mode="tag", all_stages=True)
+            rigs.accfilter(
+                given,
+                milter=True,
+                proxy=True,
+                relay=sink,
+                mode="tag",
+                all_stages=True,
+                recipient_modes={"denied.example": "enforce"},
+                deny={"recipients": "denied.example"},
+            )
         )
         for listener in ("milter", "proxy"):
             longest = []
@@ -298,7 +307,7 @@ def hold_ups(given, mail):
                     client.say("MAIL FROM:<>")
                     while not sending.done():
                         started = time.monotonic()
-                        client.say("RCPT TO:<postmaster>")
+                        client.say("RCPT TO:<a@denied.example>")  # The busy sink is not asked.
                         waits.append(time.monotonic() - started)
                         time.sleep(0.002)
                 assert sending.result() in ("accept", "tag")

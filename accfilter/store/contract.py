@@ -87,14 +87,9 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None: ...
 
+    @abc.abstractmethod
     def trim(self, shelf: Shelf, before: float, most_bytes: int) -> None:
         """Discard what is too old, and then the oldest of what does not fit."""
-        total, unwanted = 0, []
-        for item in self.items(shelf):
-            total += item.size
-            if item.time < before or total > most_bytes:
-                unwanted.append(item.key)
-        self.discard(shelf, unwanted)
 
     def __enter__(self) -> Self:
         return self

@@ -174,6 +174,18 @@ class RedisStore(Store):
                 commands.hdel(_labels(shelf), key)
                 commands.hdel(_contents(shelf), key)
 
+    def trim(self, shelf: Shelf, before: float, most_bytes: int) -> None:
+        with self._explained():
+            # The facts are dropped as they come, since a large shelf's would fill our memory.
+            labels = self._server.hscan_iter(_labels(shelf), count=_PAGE)
+            entries = {(*json.loads(label)[:2], key.decode()) for key, label in labels}
+        total, unwanted = 0, []
+        for time, size, key in sorted(entries, reverse=True):
+            total += size
+            if time < before or total > most_bytes:
+                unwanted.append(key)
+        self.discard(shelf, unwanted)
+
     def relabel(self, old: Item, facts: dict[str, Any]) -> Item | None:
         new = old._replace(facts=facts)
         with self._explained():

@@ -144,6 +144,16 @@ class SqliteStore(Store):
                 "DELETE FROM items WHERE shelf = ? AND key = ?", ((shelf, k) for k in keys)
             )
 
+    def trim(self, shelf: Shelf, before: float, most_bytes: int) -> None:
+        # In SQL, so that the daemon's memory does not grow with the shelf.
+        with self._writing() as db:
+            db.execute(
+                "DELETE FROM items WHERE rowid IN (SELECT place FROM (SELECT rowid AS place, time,"
+                " sum(size) OVER (ORDER BY time DESC, rowid) AS total FROM items WHERE shelf = ?)"
+                " WHERE time < ? OR total > ?)",
+                (shelf, before, int(most_bytes)),
+            )
+
     def relabel(self, old: Item, facts: dict[str, Any]) -> Item | None:
         with self._writing() as db:
             changed = db.execute(
