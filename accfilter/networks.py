@@ -24,15 +24,16 @@ def canonical(address: str) -> str | None:
     packed = pack(address)
     if packed is None:
         return None
+    if ":" not in address and ".0" not in address and address[0] != "0":
+        return address
     return socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed)
 
 
 def neighbourhood(address: str) -> str:
-    """Return the network that one sender's machines are likely to share: a /24 or a /48."""
-    packed = pack(address) or b""
-    if len(packed) == 4:
-        return f"{packed[0]}.{packed[1]}.{packed[2]}.0/24"
-    return socket.inet_ntop(socket.AF_INET6, packed[:6].ljust(16, b"\0")) + "/48"
+    """Return the /24 or /48 of a canonical address: what one sender's machines are likely to share."""
+    if ":" not in address:
+        return f"{address.rpartition('.')[0]}.0/24"
+    return socket.inet_ntop(socket.AF_INET6, (pack(address) or b"")[:6].ljust(16, b"\0")) + "/48"
 
 
 def parse_network(text: str) -> str:
@@ -51,7 +52,9 @@ class NetworkSet:
     def __init__(self, networks: Iterable[str] = ()) -> None:
         self.networks = tuple(dict.fromkeys(parse_network(text) for text in networks))
         self._prefixes: dict[int, dict[int, dict[int, str]]] = {4: {}, 16: {}}
+        self._first_bytes: set[int] = set()
         for network in map(ipaddress.ip_network, self.networks):
+            self._first_bytes.update(range(network[0].packed[0], network[-1].packed[0] + 1))
             host_bits = network.max_prefixlen - network.prefixlen
             prefixes = self._prefixes[network.max_prefixlen // 8].setdefault(host_bits, {})
             prefixes[int(network.network_address) >> host_bits] = str(network)
@@ -59,7 +62,7 @@ class NetworkSet:
     def match(self, address: str | None) -> str | None:
         """Return a network that holds the address, if any does."""
         packed = pack(address) if address and self.networks else None
-        if packed is None:
+        if packed is None or packed[0] not in self._first_bytes:
             return None
         number = int.from_bytes(packed)
         for host_bits, prefixes in self._prefixes[len(packed)].items():

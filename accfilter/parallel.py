@@ -53,7 +53,6 @@ def ordered_batches(
 def _adopt(work: Callable[[Any], Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent reports an interruption, once.
     gc.freeze()  # Or the collector would touch, and so copy, every page that was inherited.
-    gc.set_threshold(20_000)
     _inherited.append(work)
 
 

@@ -36,6 +36,7 @@ class Reason(enum.StrEnum):
     UNSCORED_OVERLOAD = "unscored_overload"
 
 
+REFUSALS = (Action.REJECT, Action.DEFER)
 OUR_OWN_MAIL = frozenset({Reason.LOGGED_IN, Reason.LOCAL, Reason.OWN_NETWORK})
 UNSCORED = frozenset({Reason.UNSCORED_ERROR, Reason.UNSCORED_OVERLOAD})
 NO_STAGE = "none"
@@ -79,7 +80,7 @@ class Verdict(NamedTuple):
 
     @property
     def is_refusal(self) -> bool:
-        return self.action is Action.REJECT or self.action is Action.DEFER
+        return self.action in REFUSALS
 
     def as_record(self) -> dict[str, Any]:
         """Return the fields that logs and history keep, ready for JSON."""

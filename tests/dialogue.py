@@ -6,6 +6,9 @@ from accfilter.engine.client import Client
 from accfilter.engine.judge import Allowance, Judge, Surroundings
 from accfilter.engine.marks import Marks
 from accfilter.engine.transaction import Transaction
+from accfilter.protocols.milter import codec
+from accfilter.protocols.milter.dialogue import MilterDialogue
+from accfilter.protocols.replay import milter as replay
 from tests.samples import stored
 
 
@@ -37,3 +40,16 @@ def deliver(judge, message, recipients=("inbox@example.net",), logged_in=False, 
 def outcome(*arguments, **options):
     step, verdict = deliver(*arguments, **options)
     return step, verdict.action, verdict.reason
+
+
+def negotiated(service, offer=replay.OFFER):
+    dialogue = MilterDialogue(service)
+    return dialogue, codec.parse_options(dialogue.receive(offer)[5:])
+
+
+def turns(message, options):
+    return [data for _, data in replay.turns(stored(message), "inbox@example.net", options.flags)]
+
+
+def answers(dialogue, packets):
+    return list(codec.Decoder().packets(b"".join(map(dialogue.receive, packets))))

@@ -16,12 +16,13 @@ from accfilter.demo import mail
 from accfilter.engine.judge import Allowance
 from accfilter.engine.load import DeltaChooser, LoadMonitor
 from accfilter.features import senders
+from accfilter.protocols.service import Service
 from testbed.daemon import run
 from testbed.postfix import RECIPIENT
 from testbed.processes import wait_until
 from testbed.sink import STALL
 from testbed.talk import Smtp, play_all
-from tests.dialogue import deliver, judge_with, outcome
+from tests.dialogue import answers, deliver, judge_with, negotiated, outcome, turns
 from tests.samples import BOT, HAM, PLAIN, stored
 
 COSTS = [0.2, 0.5, 1.0]
@@ -143,6 +144,15 @@ def test_overload_defers_once_and_reads_the_retry_in_full(model, suspect):
     assert outcome(judge, message) == ("rcpt", "defer", "under_load")
     step, verdict = deliver(judge, message, address=stored(message).envelope.client_ip[:-1])
     assert (step, verdict.stage) == ("data", "body")
+
+
+def test_a_milter_session_from_before_the_overload_reads_in_full_instead(model, suspect):
+    message, budget = suspect
+    service = Service(judge_with(model))
+    dialogue, options = negotiated(service)
+    service.judge.around.allowance = Allowance(budget, is_overloaded=True)
+    answers(dialogue, turns(message, options))
+    assert [own.stage for own in service.judge.around.observer.report.verdicts] == ["body"]
 
 
 def test_only_our_own_backlog_defers_and_only_in_enforce(model, suspect):

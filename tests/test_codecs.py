@@ -46,13 +46,6 @@ def test_milter_packets(packets, lengths):
         assert [packet for piece in pieces for packet in decoder.packets(piece)] == packets
 
 
-def test_milter_packets_not_taken_stay_for_the_next_call():
-    decoder = milter.Decoder()
-    assert next(decoder.packets(b"\0\0\0\2Ha\0\0\0\1A\0\0")) == (milter.HELO, b"a")
-    assert list(decoder.packets(b"")) == [(milter.ABORT, b"")]
-    assert list(decoder.packets(b"\0\1Q")) == [(milter.QUIT, b"")]
-
-
 @pytest.mark.parametrize("data", [b"\0\0\0\0C", b"GET / HTTP/1.1\r\n"])
 def test_an_impossible_milter_length_is_refused_at_once(data):
     with pytest.raises(ProtocolError):

@@ -15,8 +15,8 @@ HAM_SENDER = stored(HAM).envelope.sender
 
 @pytest.fixture
 def stages_read(monkeypatch):
-    read, extract = [], reading.extract
-    monkeypatch.setattr(reading, "extract", lambda s, a: read.append(s) or extract(s, a))
+    read, acquire = [], reading.acquire
+    monkeypatch.setattr(reading, "acquire", lambda s, a: read.append(s) or acquire(s, a))
     return read
 
 
@@ -138,8 +138,8 @@ def test_a_model_that_failed_its_self_test_refuses_nothing(model):
 @pytest.mark.parametrize("on_failure", ["accept", "defer"])
 @pytest.mark.parametrize("stage", range(4))
 def test_our_own_failure_is_never_permanent(on_failure, stage, model, monkeypatch):
-    extract = reading.extract
-    monkeypatch.setattr(reading, "extract", lambda s, a: 1 / 0 if s == stage else extract(s, a))
+    acquire = reading.acquire
+    monkeypatch.setattr(reading, "acquire", lambda s, a: 1 / 0 if s == stage else acquire(s, a))
     judge = judge_with(model, on_failure=on_failure)
     assert outcome(judge, HAM)[1:] == (on_failure, "unscored_error")
     assert "ZeroDivisionError" in judge.around.observer.report.incidents[0][1]

@@ -5,26 +5,14 @@ import pytest
 from accfilter.engine.judge import Allowance
 from accfilter.engine.transaction import Transaction
 from accfilter.protocols.milter import codec
-from accfilter.protocols.milter.dialogue import MilterDialogue
 from accfilter.protocols.policy import codec as policy_codec
 from accfilter.protocols.policy.dialogue import Cases, PolicyDialogue
 from accfilter.protocols.replay import milter as client
 from accfilter.protocols.service import Service
-from tests.dialogue import judge_with
+from tests.dialogue import answers, judge_with, negotiated, turns
 from tests.samples import BOT, BULK, HAM, STOLEN, stored, with_fields
 
-
-def negotiated(service, offer=client.OFFER):
-    dialogue = MilterDialogue(service)
-    return dialogue, codec.parse_options(dialogue.receive(offer)[5:])
-
-
-def turns(message, options):
-    return [data for _, data in client.turns(stored(message), "inbox@example.net", options.flags)]
-
-
-def answers(dialogue, packets):
-    return list(codec.Decoder().packets(b"".join(map(dialogue.receive, packets))))
+_ANSWERING_ALL = codec.options(codec.Options(6, 0x1FF, 0))
 
 
 def letters(packets):
@@ -33,7 +21,7 @@ def letters(packets):
 
 def test_it_asks_only_for_what_was_offered(model):
     service = Service(judge_with(model))
-    assert negotiated(service)[1] == (6, 0x131, 0x1027C0)
+    assert negotiated(service)[1] == (6, 0x131, 0x10A7C0)
     dialogue, options = negotiated(service, codec.options(codec.Options(2, 0x01, 0)))
     assert options == (2, 0x01, 0)
     said = answers(dialogue, turns(with_fields(HAM, b"X-Accfilter: forged"), options))
@@ -44,13 +32,13 @@ def test_it_asks_only_for_what_was_offered(model):
 def test_the_same_answers_byte_by_byte(model):
     dialogue, options = negotiated(Service(judge_with(model)))
     stream = b"".join(turns(HAM, options))
-    assert letters(answers(dialogue, [bytes([byte]) for byte in stream])) == "ccccic"
+    assert letters(answers(dialogue, [bytes([byte]) for byte in stream])) == "cccic"
 
 
 def test_the_body_is_skipped_once_decided_and_forgeries_go_from_the_last_up(model):
     dialogue, options = negotiated(Service(judge_with(model, mode="tag", hold_spam=True)))
     said = answers(dialogue, turns(with_fields(BOT, b"X-Accfilter: 1\nX-ACCFILTER: 2"), options))
-    assert letters(said) == "cccsmmiiqc"
+    assert letters(said) == "smmiiqc"
     assert [data[3] for command, data in said if command == codec.CHANGE_FIELD] == [2, 1]
 
 
@@ -59,8 +47,8 @@ def test_an_abort_forgets_only_the_message(model):
     dialogue, options = negotiated(service)
     spam, ham = turns(STOLEN, options), turns(HAM, options)
     abort = codec.packet(codec.ABORT)
-    assert letters(answers(dialogue, [*spam[:-1], abort, abort])) == "cccc"
-    assert letters(answers(dialogue, [*ham[1:], abort, *spam[1:]])) == "cccic" + "cccy"
+    assert letters(answers(dialogue, [*spam[:-1], abort, abort])) == "ccc"
+    assert letters(answers(dialogue, [*ham[1:], abort, *spam[1:]])) == "ccic" + "ccy"
     verdicts = service.judge.around.observer.report.verdicts
     assert [verdict.client_ip for verdict in verdicts] == [stored(STOLEN).envelope.client_ip] * 2
     assert service.spools.in_memory == 0
@@ -68,11 +56,11 @@ def test_an_abort_forgets_only_the_message(model):
 
 def test_a_reload_in_mid_message_changes_nothing_for_that_message(model):
     service = Service(judge_with(model, mode="tag"))
-    dialogue, options = negotiated(service)
+    dialogue, options = negotiated(service, _ANSWERING_ALL)
     packets = turns(STOLEN, options)
-    answers(dialogue, packets[:2])
+    answers(dialogue, packets[:3])
     service.adopt(judge_with(model, flag_header="X-Junk"))
-    assert any(b"X-Spam-Flag" in data for _, data in answers(dialogue, packets[2:]))
+    assert any(b"X-Spam-Flag" in data for _, data in answers(dialogue, packets[3:]))
     assert letters(answers(dialogue, packets[1:])).endswith("y")
 
 
@@ -81,6 +69,40 @@ def test_a_bug_outside_scoring_follows_the_failure_setting(on_failure, letter, m
     monkeypatch.setattr(Transaction, "recipient_accepted", lambda *_: 1 / 0)
     dialogue, options = negotiated(Service(judge_with(model, on_failure=on_failure)))
     assert letters(answers(dialogue, turns(HAM, options)[:3])) == "cc" + letter
+
+
+@pytest.mark.parametrize(
+    ("settings", "budget", "expected"),
+    [
+        ({}, 1, "CMBE"),
+        ({}, 0.5, "CMRBE"),
+        ({"refuse_at": "rcpt"}, 1, "RBE"),
+        ({"refuse_at": "rcpt", "dns": {"resolver": "127.0.0.1"}}, 1, "MRBE"),
+        ({"mode": "tag"}, 0.5, "BE"),
+        ({"mode": "tag", "recipient_modes": {"example.net": "enforce"}}, 1, "RBE"),
+        ({"mode": "observe", "on_failure": "defer"}, 1, "CMRBE"),
+    ],
+)
+def test_it_answers_only_where_it_might_object(settings, budget, expected, model):
+    _, options = negotiated(Service(judge_with(model, Allowance(budget), **settings)))
+    events = [event for event, _ in client.turns(stored(HAM), "a@example.net", options.flags)]
+    assert bytes(events).decode() == expected
+
+
+def test_enforcing_by_a_reload_in_mid_session_refuses_at_the_end(model):
+    service = Service(judge_with(model, mode="observe"))
+    dialogue, options = negotiated(service)
+    service.adopt(judge_with(model))
+    assert letters(answers(dialogue, turns(BOT, options))).endswith("y")
+    assert [own.action for own in service.judge.around.observer.report.verdicts] == ["reject"]
+
+
+def test_what_follows_a_look_up_is_answered_after_it(model):
+    dialogue, options = negotiated(Service(judge_with(model, dns={"resolver": "127.0.0.1"})))
+    assert letters(answers(dialogue, [b"".join(turns(HAM, options)[:3])])) == "c"
+    dialogue.pending.close()
+    dialogue.pending = None
+    assert letters(answers(dialogue, [b""])) == "c"
 
 
 def test_while_shedding_it_answers_once_and_still_marks_the_message(model):

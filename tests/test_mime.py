@@ -66,6 +66,19 @@ def test_only_visible_html_is_read():
     assert visible_text(page).split() == ["free", "café", "now"]
 
 
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [
+        ("a<BR>b</Td> <tr><I>c</I>d<TABLE x>e<pre>f", "a b cd ef"),
+        ("a<!-- <p> - -- b -->c<!---->d", "acd"),
+        ("<STYLE>a</b></STYLE >b<title>c<body>d", "bd"),
+        ("1 < 2, 3 > 2<a href='never closed", "1 < 2, 3 > 2"),
+    ],
+)
+def test_html_reads_as_in_a_browser(page, expected):
+    assert " ".join(visible_text(page).split()) == expected
+
+
 def test_disguises_are_seen_through_and_noted():
     features = features_of("From: a@b.example\n\nfr\u200bee mоney 𝐧𝐨𝐰".encode(), BODY)
     assert features.text.split() == ["free", "money", "now"]

@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 from accfilter.features import Stage
 from accfilter.features.hashing import Hashed, gram_value
 
+_total = np.add.reduce
+
 
 class Linear:
     def __init__(self, stage: Stage, weights: NDArray[np.floating], bias: float) -> None:
@@ -22,11 +24,7 @@ class Linear:
     def margin(self, features: Hashed) -> float:
         """Return this stage's own log-odds. Where nothing is known they are even."""
         tokens, grams = features
-        if not tokens and not len(grams):
-            return 0.0
         margin = self.bias + self.stage.token_value * sum(map(self._weight_at, tokens))
-        if len(grams):
-            margin += float(np.add.reduce(self.weights.take(grams, mode="wrap"))) * gram_value(
-                len(grams)
-            )
-        return margin
+        if count := len(grams):
+            return margin + float(_total(self.weights.take(grams, mode="clip"))) * gram_value(count)
+        return margin if tokens else 0.0

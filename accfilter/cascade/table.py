@@ -43,8 +43,9 @@ class BudgetTable:
         return self.deltas[bisect.bisect_left(self.deltas, wanted)]
 
     def policy(self, budget: float, delta: float | None = None) -> Policy:
-        row = self.deltas.index(self.row_for(delta))
-        return self.policies[self.rows.item(row, min(max(int(budget * STEPS + 1e-6), 0), STEPS))]
+        row = bisect.bisect_left(self.deltas, self.default_delta if delta is None else delta)
+        step = STEPS if budget >= 1 else max(int(budget * STEPS + 1e-6), 0)
+        return self.policies[self.rows.item(row, step)]
 
     @classmethod
     def from_grid(cls, grid: Grid, errors: Floats, deltas: Sequence[float], default: float) -> Self:

@@ -1,5 +1,6 @@
 """The `accfilter` command. Each subcommand has a module, imported only when it is run."""
 
+import gc
 import importlib
 import os
 import sys
@@ -9,6 +10,9 @@ import click
 import accfilter
 from accfilter.errors import AccfilterError
 from accfilter.printable import printable
+
+# Python's 700 spends a tenth of our start-up on searching modules for garbage.
+_ALLOCATIONS_A_COLLECTION = 50_000
 
 COMMANDS = (
     "demo",
@@ -51,6 +55,9 @@ def root() -> None:
 def main() -> None:
     # Our products are all small or sparse, and idle BLAS threads spin on the other cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Looking for plugins reads every installed package's metadata, and we use none.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
@@ -60,3 +67,5 @@ def main() -> None:
         for line in str(error).splitlines():
             click.echo(f"accfilter: {printable(line)}", err=True)
         sys.exit(1)
+    finally:
+        gc.freeze()  # The last collection would only free memory that the process is giving up.

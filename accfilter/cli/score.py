@@ -2,6 +2,7 @@
 
 import functools
 import json
+import operator
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +26,9 @@ _JSON_FIELDS = (
     *("action", "stage", "score", "cost", "category", "reason", "rule"),
     *("client_ip", "helo", "sender", "subject"),
 )
-_GROUP_BYTES = 512 * 1024
+_JSON_KEYS = ("source", *_JSON_FIELDS)
+_json_values = operator.attrgetter(*_JSON_FIELDS)
+_GROUP_BYTES = 2 * 1024 * 1024
 _NOT_MAIL, _UNREADABLE = "skipped as not mail", "unreadable"
 
 
@@ -140,10 +143,7 @@ def _sources(
 
 
 def _json(source: str, verdict: Verdict) -> str:
-    return (
-        json.dumps({"source": source, **{name: getattr(verdict, name) for name in _JSON_FIELDS}})
-        + "\n"
-    )
+    return json.dumps(dict(zip(_JSON_KEYS, (source, *_json_values(verdict)), strict=True))) + "\n"
 
 
 def _text(source: str, verdict: Verdict) -> str:

@@ -21,6 +21,8 @@ from accfilter.verdict import Action, Reason
 _SIGNATURE = re.compile(rb"\ndkim-signature[ \t]*:", re.IGNORECASE)
 _MOST_LINKS_LOOKED_UP = 5
 _NO_OBJECTION = Ruling(Action.ACCEPT, Reason.NO_OBJECTION)
+_HAM = Ruling(Action.ACCEPT, Reason.HAM)
+_EARLY_HAM = Ruling(Action.ACCEPT, Reason.EARLY_HAM)
 _OVER_FLOOR = Ruling(Action.REJECT, Reason.REFUSAL_FLOOR)
 
 
@@ -41,33 +43,31 @@ class Assessment:
         model, settings, budget = judge.model, judge.settings, allowance.budget
         self._judge = judge
         self._shows_content = shows_content
-        self._sorts = shows_content and budget >= 1 and bool(model.levels)
+        self._sorts = bool(model.levels) and shows_content and budget >= 1
         self._sorting: Sorting | None = None
         self.is_audited = False
-        self.inquiry = Inquiry(model, settings.dns, budget) if settings.dns.resolver else None
+        self.inquiry = Inquiry(model, settings.dns, budget) if judge.looks_up else None
         if self.inquiry is not None:
             budget = self.inquiry.free_budget(budget)
         policy = model.table.policy(budget, allowance.delta)
-        self.reading = Reading(model, policy, arrival, settings.all_stages)
+        self.reading = Reading(model, policy, arrival, judge.reads_all)
 
-    @property
     def wants_content(self) -> bool:
-        return self.reading.exit is None or (
-            self._sorting is not None and not self._sorting.is_done
-        )
+        sorting = self._sorting
+        return self.reading.exit is None or (sorting is not None and not sorting.is_done)
 
     def advance(self, through: int) -> None:
         reading = self.reading
         if reading.exit is None:
             reading.advance(through)
-            if self._audits():
+            if self._judge.audit_share and self._audits():
                 reading.advance(through)
-        if reading.exit is Exit.CLEAR and self._sorts and reading.stage < BODY:
+        if self._sorts and reading.exit is Exit.CLEAR and reading.stage < BODY:
             self._sort(through)
 
     def _audits(self) -> bool:
         """Let a few early refusals run on, to see whether the whole message bears them out."""
-        reading, share = self.reading, self._judge.settings.learning.audit_share
+        reading, share = self.reading, self._judge.audit_share
         is_early_refusal = reading.exit is Exit.OVER_FLOOR and reading.stage < BODY
         if not (is_early_refusal and self._shows_content and random.random() < share):
             return False
@@ -107,7 +107,7 @@ class Assessment:
     def _is_worth_asking(self, inquiry: Inquiry, stage: int) -> bool:
         reading, judge = self.reading, self._judge
         is_decided = reading.exit is Exit.OVER_FLOOR if stage == BODY else reading.exit is not None
-        if is_decided and not judge.settings.all_stages:
+        if is_decided and not judge.reads_all:
             return False
         if inquiry.share >= 1:
             return True
@@ -141,7 +141,7 @@ class Assessment:
         elif overlay is not None and reading.score < threshold:
             # The two disagree, which is no ground to refuse. Look-ups have no say in that.
             reading.exit = Exit.SUSPECT
-        if reading.exit is Exit.CLEAR and self._sorts:
+        if self._sorts and reading.exit is Exit.CLEAR:
             self._sort(BODY)
 
     @property
@@ -161,8 +161,12 @@ class Assessment:
         return self._sorting.category or None
 
     def authentication_results(self) -> str | None:
-        dns, inquiry, arrival = self._judge.settings.dns, self.inquiry, self.reading.arrival
-        if not dns.add_results or inquiry is None or not inquiry.steps:
+        inquiry, arrival = self.inquiry, self.reading.arrival
+        if (
+            inquiry is None
+            or not inquiry.steps
+            or not (dns := self._judge.settings.dns).add_results
+        ):
             return None
         author = author_domain(arrival.header_block)
         return recorded.field_value(
@@ -180,7 +184,7 @@ class Assessment:
             )
             return Ruling(Action.REJECT, Reason.DNS_EVIDENCE) if is_by_evidence else _OVER_FLOOR
         if reading.exit is Exit.CLEAR:
-            return Ruling(Action.ACCEPT, Reason.EARLY_HAM if is_early else Reason.HAM)
+            return _EARLY_HAM if is_early else _HAM
         if is_early and self._judge.settings.refuse_under_load:
             return Ruling(Action.REJECT, Reason.EARLY_SPAM)
         return Ruling(Action.TAG, Reason.EARLY_SPAM if is_early else Reason.SPAM)

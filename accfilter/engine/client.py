@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 class Client(NamedTuple):
     address: str | None
+    """In canonical form."""
     name: str | None = None
     """Its verified name, in the MTA's words, or None if we are not told."""
     may_log_in: bool = False

@@ -55,12 +55,21 @@ class Judge:
         self.allow = RuleList("allow", settings.allow)
         self.deny = RuleList("deny", settings.deny)
         self.mode = settings.mode_with(model.is_starter)
+        # Asked for every message, and a setting is several times slower to read than these.
+        self.reads_all = settings.all_stages
+        self.looks_up = settings.dns.resolver is not None
+        self.defers_on_failure = settings.on_failure == "defer"
+        self.audit_share = settings.learning.audit_share
+        self.has_rules = bool(self.own_networks.networks) or self.allow.has_any or self.deny.has_any
         only_observes = model.is_starter and not settings.allow_starter
         self._recipient_modes = {} if only_observes else settings.recipient_modes
+        self.may_enforce = Mode.ENFORCE in (self.mode, *self._recipient_modes.values())
+        self.treats_recipients_apart = bool(
+            settings.defer_new_senders or settings.deny.recipients or self._recipient_modes
+        )
         self.waits_for_recipient = bool(
             settings.refuse_at == "rcpt"
-            or settings.defer_new_senders
-            or self._recipient_modes
+            or self.treats_recipients_apart
             or self.allow.needs_addresses
             or self.deny.needs_addresses
         )

@@ -6,6 +6,7 @@ Each process keeps a copy in memory, so that no transaction waits for the store.
 import hashlib
 from collections.abc import Callable, Iterable
 
+from accfilter.features.senders import PARDON
 from accfilter.mail.envelope import Envelope
 
 RETRY_SECONDS = 24 * 3600
@@ -23,6 +24,7 @@ def retry_key(sender: str, recipient: str) -> str:
 class Marks:
     def __init__(self) -> None:
         self._expiry: dict[str, float] = {}
+        self.has_pardons = False
 
     def __len__(self) -> int:
         return len(self._expiry)
@@ -31,7 +33,9 @@ class Marks:
         return self._expiry.get(key, 0) > now
 
     def update(self, marks: Iterable[tuple[str, float]]) -> None:
-        self._expiry.update(marks)
+        news = dict(marks)
+        self._expiry.update(news)
+        self.has_pardons = self.has_pardons or any(key.startswith(PARDON) for key in news)
 
     def items(self) -> list[tuple[str, float]]:
         return list(self._expiry.items())

@@ -28,6 +28,7 @@ class RuleList:
         }
         self._recipients = frozenset(rules.recipients)
         self.needs_addresses = bool(self._senders or self._recipients)
+        self.has_any = self.needs_addresses or bool(rules.networks)
 
     def for_client(self, address: str | None) -> str | None:
         network = self._networks.match(address)

@@ -40,13 +40,12 @@ def played_together(
     judge: Judge, mails: Sequence[StoredMail], recipient: str | None = None
 ) -> list[Transaction]:
     """Take all the messages through each step in turn, which keeps its code in the CPU's caches."""
-    clients = (Client(*mail.envelope[:2], is_answered_late=True) for mail in mails)
-    transactions = [Transaction(judge, "stored", client) for client in clients]
+    transactions = [Transaction(judge, "stored", Client(*mail.envelope[:2])) for mail in mails]
     pairs = list(zip(transactions, mails, strict=True))
     for transaction in transactions:
-        transaction.connect()
+        transaction.take_client()
     for transaction, mail in pairs:
-        transaction.mail(mail.envelope.helo, mail.envelope.sender)
+        transaction.take_sender(mail.envelope.helo, mail.envelope.sender)
         if recipient is not None:
             transaction.recipient_accepted(recipient)
     for transaction, mail in pairs:

@@ -33,28 +33,27 @@ from accfilter.engine.recipients import Recipients
 from accfilter.engine.ruling import Ruling
 from accfilter.evidence.signals import Findings, Question
 from accfilter.features import BODY, CONNECT, HEADERS, MAIL, STAGE_NAMES, Arrival, senders
-from accfilter.mail.envelope import client_envelope
+from accfilter.mail.envelope import MAX_FACT_LENGTH, Envelope, client_envelope
 from accfilter.mail.stored import as_sent, subject_of
-from accfilter.verdict import NO_STAGE, UNSCORED, Action, Reason, Verdict
+from accfilter.verdict import NO_STAGE, REFUSALS, UNSCORED, Action, Reason, Verdict
 
 Input = TypeVar("Input")
-
-_ADDRESS_LENGTH = 320
 
 
 class Transaction:
     def __init__(self, judge: Judge, protocol: str, client: Client) -> None:
+        around = judge.around
         # The time comes first so that the history's index grows at its end.
-        self.id = f"{int(judge.around.clock()):08x}{random.getrandbits(40):010x}"
+        self.id = (int(around.clock()) << 40 | random.getrandbits(40)).to_bytes(9).hex()
         self.judge = judge
         self._protocol = protocol
         self._client = client
-        self._allowance = judge.around.allowance
+        self._allowance = around.allowance
         self.arrival = Arrival(client_envelope(client.address, client.name))
         self.assessment = Assessment(judge, self._allowance, self.arrival, client.shows_content)
         self.reading = self.assessment.reading
         self.recipients = Recipients(judge)
-        self._is_relayed = client.address in judge.trusted
+        self._is_relayed = judge.trusted.match(client.address) is not None
         self._settled: Ruling | None = None
         """A ruling that needs no reading."""
         self._denied: str | None = None
@@ -64,53 +63,61 @@ class Transaction:
         self._reported: tuple[Action, ...] = ()
 
     def connect(self) -> Verdict | None:
+        self.take_client()
+        if self._client.may_log_in:
+            return None
+        ruling = self._ruling()
+        if not self._may_act_now(ruling) or self._is_pardoned(senders.pardoned_network_key):
+            return None
+        return self.report(self._verdict(ruling, self.judge.mode))
+
+    def take_client(self) -> None:
         if self._client.is_local:
             self._settled = Ruling(Action.ACCEPT, Reason.LOCAL)
-        elif self._client.address in self.judge.own_networks:
+        elif self.judge.has_rules and self._client.address in self.judge.own_networks:
             self._settled = Ruling(Action.ACCEPT, Reason.OWN_NETWORK)
-        elif not self._is_relayed:
+        elif self.judge.has_rules and not self._is_relayed:
             self._apply_client_rules(self._client.address)
         if self._allowance.is_shedding and self._settled is None and self._denied is None:
             self._fail(Reason.UNSCORED_OVERLOAD)
         self._read(CONNECT)
-        ruling = self._ruling()
-        if self._client.may_log_in or not self._may_act_now(ruling):
-            return None
-        if self._is_marked(senders.pardoned_network_key):
-            return None
-        return self.report(self._verdict(ruling, self.judge.mode))
 
     def mail(self, helo: str | None, sender: str | None, logged_in: bool = False) -> Verdict | None:
-        envelope = self.arrival.envelope
-        helo = helo[:_ADDRESS_LENGTH] if helo and envelope.client_ip else None
-        sender = sender and sender[-_ADDRESS_LENGTH:]
-        self.arrival.envelope = envelope._replace(helo=helo, sender=sender)
+        self.take_sender(helo, sender, logged_in)
+        return self.refusal_of_sender()
+
+    def take_sender(self, helo: str | None, sender: str | None, logged_in: bool = False) -> None:
+        judge, (address, name, _, _) = self.judge, self.arrival.envelope
+        helo = helo[:MAX_FACT_LENGTH] if helo and address else None
+        sender = sender and sender[-MAX_FACT_LENGTH:]
+        self.arrival.envelope = Envelope(address, name, helo, sender)
         if logged_in:
             self._settled = Ruling(Action.ACCEPT, Reason.LOGGED_IN)
-        elif rule := self.judge.allow.for_sender(sender):
+        elif judge.has_rules and (rule := judge.allow.for_sender(sender)):
             self._protect(Ruling(Action.TAG, Reason.ALLOW_RULE, rule))
         else:
-            self._denied = self._denied or self.judge.deny.for_sender(sender)
-            if self._denied is None and self._is_marked(senders.pardon_key):
+            if judge.has_rules:
+                self._denied = self._denied or judge.deny.for_sender(sender)
+            if self._denied is None and self._is_pardoned(senders.pardon_key):
                 self._protect(Ruling(Action.TAG, Reason.CORRECTED))
         self._read(MAIL)
-        return self.refusal_of_sender()
 
     def refusal_of_sender(self) -> Verdict | None:
         ruling = self._ruling()
-        if ruling.action is Action.ACCEPT or ruling.action is Action.TAG:
+        if ruling.action not in REFUSALS:
             return None
-        self._envelope_refusal = self._verdict(ruling, Mode.ENFORCE)
+        refusal = self._envelope_refusal = self._verdict(ruling, Mode.ENFORCE)
         if not self._may_act_now(ruling):
             return None
-        return self.report(self._envelope_refusal._replace(mode=self.judge.mode))
+        mode = self.judge.mode
+        return self.report(refusal if refusal.mode is mode else refusal._replace(mode=mode))
 
     def question(self, stage: int) -> Question | None:
         """Return what to look up after MAIL or BODY, if anything."""
         if self.assessment.inquiry is None:
             return None
         self._read(stage)
-        return self.assessment.question(stage) if self._is_up_to_the_model else None
+        return self.assessment.question(stage) if self._is_up_to_the_model() else None
 
     def informed(self, findings: Findings) -> None:
         self._guarded(self.assessment.informed, findings)
@@ -131,30 +138,36 @@ class Transaction:
         return self.judge.waits_for_recipient or self.reading.exit is Exit.SUSPECT
 
     def recipient(self, address: str) -> Verdict | None:
-        address = address[-_ADDRESS_LENGTH:]
+        address = address[-MAX_FACT_LENGTH:]
         refusal = self._refusal_of(address, self.judge.mode_for(address))
         return refusal and self.report(refusal._replace(recipients=self.recipients.refuse(address)))
 
+    def cannot_defer(self) -> None:
+        """In place of `recipient`: mail that would be deferred, or be a retry, is read in full."""
+        if self.reading.exit is Exit.SUSPECT and self.judge.mode is Mode.ENFORCE:
+            self.reading.insist()
+
     def recipient_accepted(self, address: str) -> None:
         """Note a recipient that neither we nor the MTA refused. Only those affect the message."""
-        address = address[-_ADDRESS_LENGTH:]
+        address = address[-MAX_FACT_LENGTH:]
         self.recipients.accept(address)
         if shield := self.recipients.shield(address):
             self._protect(shield)
             self._read(MAIL)
 
-    @property
     def wants_content(self) -> bool:
         """Whether any more of the message could change the verdict."""
-        return self._is_up_to_the_model and self.assessment.wants_content
+        return self.assessment.wants_content() and self._is_up_to_the_model()
 
     @property
     def wants_copy(self) -> bool:
         """Whether the whole message may be needed: to verify it, or to keep it."""
-        if self.assessment.is_audited or (self.wants_content and self.assessment.wants_signed_copy):
+        if self.assessment.is_audited or (
+            self.wants_content() and self.assessment.wants_signed_copy
+        ):
             return True
         may_be_refused = self.recipients.mode is Mode.ENFORCE and (
-            self.wants_content or self._ruling().action is Action.REJECT
+            self.wants_content() or self._ruling().action is Action.REJECT
         )
         return may_be_refused and self.judge.settings.store.quarantine_days > 0
 
@@ -178,7 +191,7 @@ class Transaction:
         return senders.neighbourhood(self.arrival.envelope) in self.judge.model.list_hosts
 
     def body(self, piece: bytes) -> None:
-        if piece and self.wants_content:
+        if piece and self.wants_content():
             started = time.perf_counter()
             self._guarded(self.arrival.feed, piece)
             self.reading.seconds[BODY] += time.perf_counter() - started
@@ -186,7 +199,7 @@ class Transaction:
     def finish(self, queue_id: str | None = None) -> Verdict:
         """Return the verdict on the whole message. The protocol acts on it and then reports it."""
         self._read(BODY)
-        if self._is_up_to_the_model:
+        if self._is_up_to_the_model():
             self._guarded(self.assessment.conclude, self.recipients.overlay())
         return self.verdict_so_far(queue_id)
 
@@ -209,7 +222,7 @@ class Transaction:
             self._denied = self._denied or self.judge.deny.for_client(address)
 
     def _read(self, through: int) -> None:
-        if self.wants_content and not (self._is_relayed and through < HEADERS):
+        if self._is_up_to_the_model() and not (self._is_relayed and through < HEADERS):
             self._guarded(self.assessment.advance, through)
 
     def _guarded(self, step: Callable[[Input], None], given: Input) -> None:
@@ -220,30 +233,29 @@ class Transaction:
             self.judge.around.observer.incident(Incident.INTERNAL_ERROR, traceback.format_exc())
 
     def _fail(self, reason: Reason) -> None:
-        defers = self.judge.settings.on_failure == "defer"
-        self._settled = Ruling(Action.DEFER if defers else Action.ACCEPT, reason)
+        self._settled = Ruling(
+            Action.DEFER if self.judge.defers_on_failure else Action.ACCEPT, reason
+        )
 
     def _protect(self, shield: Ruling) -> None:
         self._shield = self._shield or shield
         self.reading.insist()
 
-    @property
-    def _denial(self) -> str | None:
-        return None if self._shield else self._denied or self.recipients.denied
-
-    @property
     def _is_up_to_the_model(self) -> bool:
-        return self._settled is None and self._denial is None
+        is_denied = self._shield is None and (self._denied or self.recipients.denied)
+        return self._settled is None and not is_denied
 
-    def _is_marked(self, key_of: marks.KeyMaker) -> bool:
+    def _is_pardoned(self, key_of: marks.KeyMaker) -> bool:
         around = self.judge.around
-        return len(around.marks) > 0 and around.marks.holds(
-            key_of(self.arrival.envelope), around.clock()
-        )
+        if not around.marks.has_pardons:
+            return False
+        return around.marks.holds(key_of(self.arrival.envelope), around.clock())
 
     def _may_act_now(self, ruling: Ruling) -> bool:
-        if ruling.action is not Action.REJECT:
-            return ruling.action is Action.DEFER
+        if ruling.action not in REFUSALS:
+            return False
+        if ruling.action is Action.DEFER:
+            return True
         waits = self.judge.waits_for_recipient or self._client.is_answered_late
         return self.judge.mode is Mode.ENFORCE and not waits
 
@@ -286,7 +298,7 @@ class Transaction:
     def _ruling(self) -> Ruling:
         if self._settled is not None:
             return self._settled
-        rule = self._denial
+        rule = None if self._shield else self._denied or self.recipients.denied
         ruling = Ruling(Action.REJECT, Reason.DENY_RULE, rule) if rule else self.assessment.ruling()
         return self._instead_of_refusal(ruling) if ruling.action is Action.REJECT else ruling
 
@@ -308,33 +320,39 @@ class Transaction:
         return refusal
 
     def _verdict(self, ruling: Ruling, mode: Mode, queue_id: str | None = None) -> Verdict:
-        action = ruling.action
+        action, reason, rule = ruling
         if mode is not Mode.ENFORCE and action in (Action.REJECT, Action.TAG):
             action = Action.TAG if mode is Mode.TAG else Action.ACCEPT
-        assessment, reading, envelope = self.assessment, self.reading, self.arrival.envelope
-        is_scored = reading.stage >= 0 and self._settled is None
+        judge, assessment, reading = self.judge, self.assessment, self.reading
+        address, _, helo, sender = self.arrival.envelope
+        stage, score, category = NO_STAGE, None, None
+        if reading.stage >= 0 and self._settled is None:
+            stage, score = STAGE_NAMES[reading.stage], round(assessment.score * 1000) / 1000
+            category = assessment.category
+        # By position, since naming this many fields takes as long as scoring a client.
         return Verdict(
-            id=self.id,
-            time=self.judge.around.clock(),
-            protocol=self._protocol,
-            action=action,
-            verdict=ruling.action,
-            reason=ruling.reason,
-            rule=ruling.rule,
-            stage=STAGE_NAMES[reading.stage] if is_scored else NO_STAGE,
-            score=round(assessment.score, 3) if is_scored else None,
-            cost=assessment.cost,
-            category=assessment.category if is_scored else None,
-            mode=mode,
-            budget=self._allowance.budget,
-            model=self.judge.model.identity,
-            client_ip=envelope.client_ip or self._client.address,
-            helo=envelope.helo,
-            sender=envelope.sender,
-            recipients=self.recipients.recorded(),
-            subject=self._subject,
-            stage_seconds=tuple(reading.seconds[: len(reading.features)]),
-            queue_id=queue_id and queue_id[:64],
-            evidence=dict(assessment.inquiry.results) if assessment.inquiry else None,
-            is_audited=assessment.is_audited,
+            self.id,
+            judge.around.clock(),
+            self._protocol,
+            action,
+            ruling.action,
+            reason,
+            rule,
+            stage,
+            score,
+            assessment.cost,
+            category,
+            mode,
+            self._allowance.budget,
+            judge.model.identity,
+            address or self._client.address,
+            helo,
+            sender,
+            self.recipients.recorded(),
+            self._subject,
+            tuple(reading.seconds[: len(reading.features)]),
+            queue_id and queue_id[:64],
+            None,
+            dict(assessment.inquiry.results) if assessment.inquiry else None,
+            assessment.is_audited,
         )

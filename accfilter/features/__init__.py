@@ -1,10 +1,11 @@
 """Features, one module a stage. Training and every protocol reach them through `extract`."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from accfilter.features import body, connect, headers, mail
-from accfilter.features.hashing import Features
+from accfilter.features.hashing import Features, Hashed, hashed
 from accfilter.mail.envelope import Envelope
 from accfilter.mail.mime import BodyScanner
 
@@ -57,3 +58,15 @@ def extract(stage: int, arrival: Arrival) -> Features:
     scanner = arrival.scanner or BodyScanner(arrival.header_block)
     features, arrival.link_domains = body.extract(scanner.finish())
     return features
+
+
+def acquire(stage: int, arrival: Arrival) -> Hashed:
+    if stage <= MAIL:
+        return _hashed_envelope(stage, arrival.envelope)
+    return hashed(extract(stage, arrival), STAGES[stage].bits)
+
+
+@functools.lru_cache(maxsize=512)
+def _hashed_envelope(stage: int, envelope: Envelope) -> Hashed:
+    """Lists and floods bring the same client again and again."""
+    return hashed((mail if stage else connect).extract(envelope), STAGES[stage].bits)

@@ -12,7 +12,7 @@ HEAD_CHARACTERS = 2500
 TAIL_CHARACTERS = 500
 _MAX_LINK_HOSTS = 12
 
-_LINK_HOST = re.compile(r"://(?:[^\s/@<>\"']{0,64}@)?([\w.-]{3,253})")
+_LINK_HOST = re.compile(r"://(?:[^\s/@<>\"']{0,64}+@)?([\w.-]{3,253})")
 
 
 def extract(body: Body) -> tuple[Features, tuple[str, ...]]:

@@ -4,8 +4,8 @@ Everything here is part of the feature version: a change makes saved weights mea
 """
 
 import math
-import zlib
 from typing import NamedTuple
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,7 +37,7 @@ def gram_bytes(text: str) -> bytes:
 def token_slots(tokens: list[str], bits: int) -> list[int]:
     mask = (1 << bits) - 1
     try:
-        return [checksum & mask for checksum in map(zlib.crc32, map(str.encode, tokens))]
+        return [crc32(token.encode()) & mask for token in tokens]
     except UnicodeEncodeError:
         return token_slots([token.encode("utf-8", "replace").decode() for token in tokens], bits)
 
@@ -55,7 +55,7 @@ def distinct_gram_slots(text: str, bits: int) -> Slots:
     slots = gram_slots(gram_bytes(text), bits)
     slots.sort()
     is_first = np.empty(len(slots), bool)
-    is_first[:1] = True
+    is_first.fill(True)
     np.not_equal(slots[1:], slots[:-1], is_first[1:])
     return slots.compress(is_first)
 

@@ -28,7 +28,9 @@ def extract(envelope: Envelope) -> Features:
     if envelope.sender:
         sender = envelope.sender[-MAX_NAME_LENGTH:].lower()
         domain = domain_of(sender)
-        local_part = _EXTENSION.sub("", sender.rpartition("@")[0])
+        local_part = sender.rpartition("@")[0]
+        if "+" in local_part or "=" in local_part:
+            local_part = _EXTENSION.sub("", local_part)
         tokens += host_tokens("sender", domain)
         tokens += [f"sender {local_part}@{domain}", f"sender's mailbox shape {shape(local_part)}"]
         tokens += [f"sender's mailbox word {word}" for word in words(local_part)]

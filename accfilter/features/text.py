@@ -3,11 +3,13 @@
 import re
 import unicodedata
 
+_ASCII = bytes(range(128))
 _INVISIBLE = re.compile(
     "[\u00ad\u034f\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff]+"
 )
 _INVISIBLE_IN_WORD = re.compile(f"[A-Za-z]{_INVISIBLE.pattern}[A-Za-z]")
 _STYLED_LETTER = re.compile("[\U0001d400-\U0001d7ff\u24b6-\u24e9]")
+_GREEK_OR_CYRILLIC = re.compile("[\u0370-\u04ff]")
 _MIXED_WORD = re.compile("[a-z][\u0370-\u04ff]|[\u0370-\u04ff][a-z]")
 _LOOKALIKES = str.maketrans(
     "\u0430\u0435\u043e\u0440\u0441\u0443\u0445\u0456\u0455\u0458\u03bf\u03b1\u03bd\u03b9",
@@ -26,19 +28,25 @@ def sample(text: str, head: int, tail: int) -> str:
     return text if len(text) <= head + tail else f"{text[:head]} {text[len(text) - tail :]}"
 
 
+def _beyond_ascii(text: str) -> str:
+    """Most texts have only a few such characters, and searching those is far cheaper."""
+    return text.encode("utf-8", "replace").translate(None, _ASCII).decode()
+
+
 def plain(text: str, head: int, tail: int, role: str, tokens: list[str]) -> str:
     """Return the start and end of `text` as a reader sees it, and add any disguises to `tokens`."""
     if text.isascii():
         return sample(text, head, tail).lower()
-    if _INVISIBLE.search(text):
+    unusual = _beyond_ascii(text)
+    if _INVISIBLE.search(unusual):
         if _INVISIBLE_IN_WORD.search(text):
             tokens.append(f"{role} has invisible characters inside words")
         text = _INVISIBLE.sub("", text)
     text = sample(text, head, tail)
-    if _STYLED_LETTER.search(text):
+    if _STYLED_LETTER.search(unusual) and _STYLED_LETTER.search(text):
         tokens.append(f"{role} has styled letters")
     text = unicodedata.normalize("NFKC", text).lower()
-    if _MIXED_WORD.search(text):
+    if _GREEK_OR_CYRILLIC.search(_beyond_ascii(text)) and _MIXED_WORD.search(text):
         tokens.append(f"{role} mixes alphabets inside words")
         text = " ".join(
             word.translate(_LOOKALIKES) if _MIXED_WORD.search(word) else word

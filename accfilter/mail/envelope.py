@@ -4,11 +4,12 @@ Throughout, None means *unknown* (this source cannot tell us) and "" means *abse
 that there is none). Only the second is evidence.
 """
 
-import functools
 import re
 from typing import NamedTuple
 
 from accfilter import networks
+
+MAX_FACT_LENGTH = 320
 
 _QUOTED_LOCAL_PART = re.compile(r'"((?:[^"\\]|\\.)*)"(?=@|$)')
 _ESCAPE = re.compile(r"\\(.)")
@@ -22,36 +23,34 @@ class Envelope(NamedTuple):
     sender: str | None = None
 
 
-@functools.lru_cache(maxsize=256)
-def _outside_address(address: str) -> str | None:
-    return None if address in networks.INTERNAL else networks.canonical(address)
+NO_ENVELOPE = Envelope()
 
 
 def client_envelope(address: str | None, name: str | None, helo: str | None = None) -> Envelope:
-    """Build an envelope from a client as an MTA reports it.
+    """Build an envelope from a client as an MTA reports it, with its address in canonical form.
 
     An internal address is no evidence, and neither are the name and HELO that go with it.
     """
-    client_ip = _outside_address(address) if address else None
-    if client_ip is None:
-        return Envelope()
+    if not address or networks.INTERNAL.match(address):
+        return NO_ENVELOPE
     if name is not None:
-        name = name.lower().rstrip(".")
+        name = name[-MAX_FACT_LENGTH:].lower().rstrip(".")
         if name == "[tempunavail]":
             name = None
         elif name == "unknown" or name.startswith("["):
             name = ""
-    return Envelope(client_ip, name, helo or None)
+    return Envelope(address, name, helo or None)
 
 
 def mailbox_address(path: str) -> str:
     """Return the address in an SMTP path (RFC 5321 4.1.2), unquoted as Postfix's hooks give it."""
     address = path.strip()
-    if address.startswith("<"):
+    if address[:1] == "<":
         address = address[1 : address.rfind(">")] if ">" in address else address[1:]
-    if (address := address.strip()).startswith("@"):
+    address = address.strip()
+    if address[:1] == "@":
         address = _SOURCE_ROUTE.sub("", address)
-    if quoted := _QUOTED_LOCAL_PART.match(address):
+    if address[:1] == '"' and (quoted := _QUOTED_LOCAL_PART.match(address)):
         return _ESCAPE.sub(r"\1", quoted[1]) + address[quoted.end() :]
     return address
 

@@ -5,6 +5,7 @@ search finds any field.
 """
 
 import binascii
+import itertools
 import re
 from collections.abc import Iterable
 from urllib.parse import unquote_to_bytes
@@ -43,12 +44,12 @@ class FieldPicker:
     """Finds the named fields of a block in one pass."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        names = sorted(names)
-        choices, initials = "|".join(names).encode(), "".join({name[0] for name in names}).encode()
-        # The look-ahead spares most other fields from being tried against every name.
-        self.pattern = re.compile(
-            rb"\n(?=[%b])(%b)[ \t]*:(%b)" % (initials, choices, FIELD_VALUE), re.IGNORECASE
+        # `re` skips a choice by its first letter at once, unless that letter ignores case.
+        choices = "|".join(
+            f"[{initial}{initial.upper()}](?i:{'|'.join(name[1:] for name in group)})"
+            for initial, group in itertools.groupby(sorted(names), lambda name: name[0])
         )
+        self.pattern = re.compile(rb"\n(%b)[ \t]*+:(%b)" % (choices.encode(), FIELD_VALUE))
 
     def first(self, block: bytes) -> dict[bytes, bytes]:
         """Map each lower-case name to its first value, unfolded, in the order of the block."""
@@ -61,8 +62,8 @@ class FieldPicker:
 
 def decode_words(value: bytes) -> str:
     """Decode a field's value, with its RFC 2047 encoded words."""
-    if b"=?" not in value:
-        return charsets.decode(value)
+    if value.find(b"=?") < 0:
+        return value.decode() if value.isascii() else charsets.decode(value)
     pieces, position = [], 0
     for run in _ENCODED_RUN.finditer(value):
         pieces.append(charsets.decode(value[position : run.start()]))

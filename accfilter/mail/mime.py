@@ -40,6 +40,8 @@ class Part:
     has_gap: bool = False
 
     def keep(self, data: bytes) -> None:
+        if data.find(b">From ") >= 0:  # Mailbox formats disagree on how these lines are stored.
+            data = _MBOX_QUOTING.sub(b"\nFrom ", data)
         room = HEAD_BYTES - len(self.head)
         self.head += data[:room]
         if len(data) > room:
@@ -56,12 +58,12 @@ class Part:
         return [self._decode(self.head), self._decode(self.tail[self.tail.find(b"\n") + 1 :])]
 
     def _decode(self, sample: bytearray) -> str:
+        if self.encoding == "quoted-printable":
+            return charsets.decode(binascii.a2b_qp(sample), self.charset)
         data = bytes(sample)
-        if self.encoding == "base64":
-            data = decode_base64(data)
-        elif self.encoding == "quoted-printable":
-            data = binascii.a2b_qp(data)
-        return charsets.decode(data, self.charset)
+        return charsets.decode(
+            decode_base64(data) if self.encoding == "base64" else data, self.charset
+        )
 
 
 @dataclass(slots=True)
@@ -106,7 +108,7 @@ class BodyScanner:
 
     def feed(self, piece: bytes) -> None:
         piece = self._trailing_cr + piece
-        whole = len(piece) - (2 if piece.endswith(b"\r\r") else piece.endswith(b"\r"))
+        whole = len(piece) - (2 if piece[-2:] == b"\r\r" else piece[-1:] == b"\r")
         self._trailing_cr = piece[whole:]
         data = self._unscanned + with_lf(piece[:whole])
         cut = data.rfind(b"\n", -_MAX_BOUNDARY_BYTES)
@@ -116,17 +118,18 @@ class BodyScanner:
         self._scan(data[:cut])
 
     def finish(self) -> Body:
-        self._scan(self._unscanned.rstrip(b"\n"))
+        if last_line := self._unscanned.rstrip(b"\n"):
+            self._scan(last_line)
         self._end_part_header()
         self._close_text()
         return Body(self._parts, [*self._first_texts, *self._last_texts])
 
     def _scan(self, data: bytes) -> None:
-        if b">From " in data:  # Mailbox formats disagree on how these lines are stored.
-            data = _MBOX_QUOTING.sub(b"\nFrom ", data)
         position = 0
         while self._boundaries or self._part_header is not None:
-            start = data.find(b"\n--", position)
+            # One byte is found many times faster than three, and base64 has no dash.
+            dash = data.find(b"-", position + 1)
+            start = data.find(b"\n--", dash - 1) if dash > 0 else -1
             if start < 0:
                 break
             end = data.find(b"\n", start + 1)
@@ -164,7 +167,7 @@ class BodyScanner:
             self._open_part(data[:end])
             is_blank_line = found is not None and data[end + 1 : end + 2] in (b"", b"\n")
             data = data[end + is_blank_line :]
-        if self._text is not None:
+        if data and self._text is not None:
             self._text.keep(data)
 
     def _end_part_header(self) -> None:
@@ -194,7 +197,7 @@ class BodyScanner:
         part, self._text = self._text, None
         if part is None or (at_boundary and self._in_preamble):
             return
-        if any(kept and not kept.isspace() for kept in (part.head, part.tail)):
+        if part.head and not (part.head + part.tail if part.tail else part.head).isspace():
             kept = self._first_texts if len(self._first_texts) < FIRST_TEXTS else self._last_texts
             kept.append(part)
 

@@ -8,7 +8,7 @@ import re
 from typing import NamedTuple
 
 from accfilter import networks
-from accfilter.mail.envelope import Envelope, client_envelope
+from accfilter.mail.envelope import NO_ENVELOPE, Envelope, client_envelope
 from accfilter.mail.headers import MAX_VALUE_BYTES, FieldPicker
 
 RECEIVED = FieldPicker(["received"]).pattern
@@ -31,7 +31,7 @@ _FORMS = (
 )
 _PATTERNS = [re.compile(form, re.IGNORECASE) for form in _FORMS]
 _EXIM_PATTERNS = [re.compile(form, re.IGNORECASE) for form in _EXIM_FORMS]
-_CLAUSES = re.compile(r"from (.+?) by (\S+)(.*)", re.IGNORECASE)
+_CLAUSES = re.compile(r"(?i:from) (.[^ ]*+(?: [^ ]*+)*?) (?i:by) ([^ ]++)(.*)")
 # Fetching mail, or delivering it inside a site, is not a client sending it.
 _NOT_A_HANDOVER = re.compile(r" with (?:pop|imap|lmtp|https?\b|mapi)")
 _LOGGED_IN = re.compile(r" with (?:e|utf8)smtps?a\b")  # RFC 3848
@@ -53,8 +53,11 @@ class Edge(NamedTuple):
     envelope: Envelope
     offset: int
     """The position in the block where the sender's own fields begin."""
-    queue_ids: list[bytes]
-    """What our own servers called the message."""
+
+
+def queue_ids(site_block: bytes) -> list[bytes]:
+    """Return what our own servers called the message."""
+    return _QUEUE_ID.findall(b" ".join([value for _, value in RECEIVED.findall(site_block)]))
 
 
 def parse_hop(value: str) -> Hop | None:
@@ -88,14 +91,11 @@ def parse_hop(value: str) -> Hop | None:
 
 def find_edge(block: bytes, trusted: networks.NetworkSet) -> Edge:
     """Find the first hop from outside `trusted`. Local mail has none, and gets an empty envelope."""
-    queue_ids: list[bytes] = []
     for field in RECEIVED.finditer(block):
-        value = field[2][:MAX_VALUE_BYTES]
-        queue_ids += _QUEUE_ID.findall(value)
-        hop = parse_hop(" ".join(value.decode("utf-8", "replace").split()))
-        if hop is None or hop.address in trusted:
+        hop = parse_hop(" ".join(field[2][:MAX_VALUE_BYTES].decode("utf-8", "replace").split()))
+        if hop is None or trusted.match(hop.address):
             continue
         envelope = client_envelope(hop.address, hop.name, hop.helo)
         if envelope.client_ip is not None:
-            return Edge(Envelope() if hop.logged_in else envelope, field.end(), queue_ids)
-    return Edge(Envelope(), 0, [])
+            return Edge(NO_ENVELOPE if hop.logged_in else envelope, field.end())
+    return Edge(NO_ENVELOPE, 0)

@@ -21,12 +21,14 @@ from accfilter.errors import MailboxError
 from accfilter.mail import mbox
 from accfilter.mail.folders import Role, role_of_folder, role_of_maildir_file
 
+_BLOCK_BYTES = 64 * 1024
 _GZIP = b"\x1f\x8b"
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 _BOOKKEEPING = re.compile(
     r"dovecot[-.].*|courierimap.*|subscriptions|maildirfolder|maildirsize|.*\.(msf|sieve|svbin)"
     r"|\.(git|imap|notmuch|uidvalidity|mbsyncstate|mh_sequences|DS_Store)"
 )
+_BAD_INDEX_LINE = re.compile(r"\n(?!(?:spam|ham)[ \t]|[#\n]|\Z)", re.IGNORECASE)
 _DIGIT_RUNS = re.compile(r"(\d+)")
 
 
@@ -42,12 +44,12 @@ class Source(NamedTuple):
     def read(self, limit: int = -1) -> bytes:
         """Return the message, or about its first `limit` bytes."""
         try:
-            with open(self.path, "rb", buffering=0) as file:
-                if self.span is not None:
-                    start, end = self.span
+            if self.span is not None:
+                start, end = self.span
+                with open(self.path, "rb", buffering=0) as file:
                     size = end - start if limit < 0 else min(limit, end - start)
                     return mbox.unquote(os.pread(file.fileno(), size, start))
-                data = file.read(limit)
+            data = _contents(self.path, limit)
             if data.startswith(_GZIP):
                 with gzip.open(self.path) as unpacked:
                     data = unpacked.read(limit)
@@ -153,22 +155,33 @@ def read_index(path: str, part: slice = slice(None)) -> list[tuple[Source, bool]
     except OSError as error:
         raise _unreadable(path, error) from None
     text = data.decode("utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig", "replace")
-    labelled = []
-    for number, line in enumerate(text.splitlines(), 1):
-        words = line.split(None, 1)
-        if not words or words[0].startswith("#"):
-            continue
-        if len(words) < 2 or words[0].lower() not in ("ham", "spam") or "\0" in line:
-            raise MailboxError(
-                f"{path}, line {number}: expected 'ham PATH' or 'spam PATH', found {line[:60]!r}"
-            )
-        labelled.append(words)
-    folder = os.path.dirname(path)
-    found = []
-    for label, relative in labelled[part]:
-        file_path = os.path.normpath(os.path.join(folder, relative.strip()))
-        found.append((Source(file_path, file_path), label.lower() == "spam"))
-    return found
+    lines = list(map(str.strip, text.splitlines()))
+    marked = "\n".join(["", *lines])
+    faults = [found.end() if (found := _BAD_INDEX_LINE.search(marked)) else -1, marked.find("\0")]
+    if max(faults) >= 0:
+        number = marked.count("\n", 0, min(place for place in faults if place >= 0))
+        raise MailboxError(
+            f"{path}, line {number}: expected 'ham PATH' or 'spam PATH', "
+            f"found {lines[number - 1][:60]!r}"
+        )
+    folder, sources = os.path.dirname(path), []
+    for line in [line for line in lines if line and line[0] != "#"][part]:
+        label, relative = line.split(None, 1)
+        file_path = os.path.normpath(os.path.join(folder, relative))
+        sources.append((Source(file_path, file_path), label.lower() == "spam"))
+    return sources
+
+
+def _contents(path: str, limit: int) -> bytes:
+    """Without a file object, which would double the cost of reading a small file."""
+    descriptor, blocks, size = os.open(path, os.O_RDONLY), [], 0
+    try:
+        while not 0 <= limit <= size and (block := os.read(descriptor, _BLOCK_BYTES)):
+            blocks.append(block)
+            size += len(block)
+    finally:
+        os.close(descriptor)
+    return b"".join(blocks)
 
 
 def _within(role: Role, folder_name: str) -> Role:

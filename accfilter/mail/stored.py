@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from accfilter.mail.envelope import Envelope, mailbox_address
 from accfilter.mail.headers import FieldPicker, decode_words, split_message
-from accfilter.mail.received import RECEIVED, find_edge
+from accfilter.mail.received import RECEIVED, find_edge, queue_ids
 from accfilter.mail.transfer import with_lf
 from accfilter.networks import NetworkSet
 from accfilter.verdict import VERDICT_FIELD
@@ -113,7 +113,7 @@ def as_sent(block: bytes, trusted: NetworkSet) -> tuple[Envelope, bytes, bytes]:
     if _FROM.search(ours):  # Some mail stores sort the fields, which mixes theirs with ours.
         theirs, site_block = RECEIVED.sub(b"", ours) + theirs, b""
     message_id = _MESSAGE_ID.search(theirs)
-    if message_id and any(queue_id in message_id[2] for queue_id in edge.queue_ids):
+    if message_id and any(queue_id in message_id[2] for queue_id in queue_ids(ours)):
         # Our own server supplied it, after the point where a live filter looks.
         theirs = theirs[: message_id.start()] + theirs[message_id.end() :]
     sender = None
@@ -125,8 +125,5 @@ def as_sent(block: bytes, trusted: NetworkSet) -> tuple[Envelope, bytes, bytes]:
         return edge.envelope, theirs, site_block
     address = mailbox_address(sender[:1024].decode("utf-8", "replace"))
     # Delivery agents write the null sender in either way.
-    return (
-        edge.envelope._replace(sender="" if address == "MAILER-DAEMON" else address),
-        theirs,
-        site_block,
-    )
+    envelope = Envelope(*edge.envelope[:3], "" if address == "MAILER-DAEMON" else address)
+    return envelope, theirs, site_block

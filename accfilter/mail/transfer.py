@@ -5,15 +5,16 @@ import re
 import string
 
 _NOT_BASE64 = bytes(set(range(256)) - set((string.ascii_letters + string.digits + "+/=").encode()))
+_CR = ord("\r")
 _LINE_END = re.compile(rb"\r\r?\n|\r")
 
 
 def with_lf(data: bytes) -> bytes:
     """Return `data` with LF for every line end. CR CR LF is one, as it is for Postfix."""
-    if b"\r" not in data:
+    if _CR not in data:
         return data
-    plain = data.replace(b"\r\n", b"\n")
-    return _LINE_END.sub(b"\n", data) if b"\r" in plain else plain
+    plain = data.replace(b"\r", b"")
+    return plain if len(data) - len(plain) == data.count(b"\r\n") else _LINE_END.sub(b"\n", data)
 
 
 def decode_base64(data: bytes) -> bytes:

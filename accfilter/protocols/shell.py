@@ -2,12 +2,15 @@
 
 import abc
 import asyncio
+import socket
 import traceback
 from collections.abc import Awaitable
 from typing import cast
 
 from accfilter.engine.events import Incident
 from accfilter.protocols.service import Service
+
+_QUICK_ACK = getattr(socket, "TCP_QUICKACK", None)
 
 
 class ProtocolError(Exception):
@@ -58,6 +61,8 @@ class Shell(asyncio.Protocol):
             return
         if answer:
             self._transport.write(answer)
+        elif data and not dialogue.is_over:
+            self._acknowledge()
         if dialogue.pending is not None:
             self._transport.pause_reading()
             self._waiting = asyncio.create_task(self._answer_later(dialogue.pending))
@@ -65,6 +70,12 @@ class Shell(asyncio.Protocol):
             self._transport.close()
         elif self._service.is_draining:
             self.close_when_idle()
+
+    def _acknowledge(self) -> None:
+        """Postfix sends no more until TCP acknowledges this, which with no answer takes 40 ms."""
+        connection = self._transport.get_extra_info("socket")
+        if _QUICK_ACK and connection is not None and connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, _QUICK_ACK, 1)
 
     async def _answer_later(self, pending: Awaitable[bytes]) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,10 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 def encoded(verdict: Verdict) -> str:
     return _encode(verdict.as_record())
+
+
+def encoded_together(verdicts: Iterable[Verdict]) -> str:
+    return _encode([verdict.as_record() for verdict in verdicts])
 
 
 @dataclass(frozen=True)

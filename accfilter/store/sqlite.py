@@ -20,7 +20,7 @@ from accfilter.store.contract import (
     packed,
     require_known_format,
 )
-from accfilter.store.query import Query, Record, encoded
+from accfilter.store.query import Query, Record, encoded_together
 from accfilter.verdict import Verdict
 
 _WAIT_FOR_LOCK_SECONDS = 5
@@ -84,7 +84,7 @@ class SqliteStore(Store):
 
     def add_verdicts(self, verdicts: Sequence[Verdict]) -> None:
         # One statement for the batch: `executemany` would hand the GIL back and forth for each row.
-        batch = f"[{','.join(map(encoded, verdicts))}]"
+        batch = encoded_together(verdicts)
         with self._writing() as db:
             db.execute(
                 "INSERT OR REPLACE INTO verdicts SELECT json_extract(value, '$.id'),"

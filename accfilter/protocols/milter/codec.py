@@ -1,7 +1,7 @@
 """Milter packets: a 32-bit length, a command byte, then data whose strings end in NUL. No I/O."""
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from accfilter.protocols.shell import ProtocolError
@@ -31,7 +31,10 @@ NOT_ANSWERED = {
 MACRO_STAGES = {CONNECT: 0, HELO: 1, MAIL: 2, RCPT: 3, DATA: 4, END: 5, END_OF_HEADERS: 6}
 
 _HEAD = struct.Struct(">IB")
+_read_head = _HEAD.unpack_from
 _OPTIONS = struct.Struct(">III")
+
+Packet = tuple[int, bytes]
 
 
 class Options(NamedTuple):
@@ -50,34 +53,32 @@ class Decoder:
     """Cuts a byte stream into packets."""
 
     def __init__(self) -> None:
-        self._buffer = b""
-        self._position = 0
-        self._later: list[bytes] = []
+        self._pieces: list[bytes] = []
         self._missing = 0
 
-    def packets(self, data: bytes) -> Iterator[tuple[int, bytes]]:
-        """Yield each whole packet. Those that the caller does not take stay for the next call."""
-        self._later.append(data)
-        self._missing -= len(data)
-        if self._missing > 0:  # Joining for every piece of a large packet would be quadratic.
-            return
-        buffer = self._buffer = b"".join([self._buffer[self._position :], *self._later])
-        self._later.clear()
-        position = self._position = self._missing = 0
-        size = len(buffer)
-        while size - position >= _HEAD.size:
-            length, command = _HEAD.unpack_from(buffer, position)
+    def packets(self, data: bytes) -> list[Packet]:
+        """Return the packets that are now whole."""
+        if self._pieces:
+            self._pieces.append(data)
+            self._missing -= len(data)
+            if self._missing > 0:  # Joining for every piece of a large packet would be quadratic.
+                return []
+            data, self._pieces = b"".join(self._pieces), []
+        found, position, size, self._missing = [], 0, len(data), 0
+        while (start := position + 5) <= size:
+            length, command = _read_head(data, position)
             if not 0 < length <= MAX_PACKET_BYTES:
                 raise ProtocolError(
                     f"a milter packet of {length} bytes; is the peer a mail server?"
                 )
-            start, end = position + _HEAD.size, position + 4 + length
-            if end > size:
+            if (end := position + 4 + length) > size:
                 self._missing = end - size
                 break
-            position = self._position = end
-            yield command, buffer[start:end]
-        self._buffer, self._position = buffer[position:], 0
+            found.append((command, data[start:end]))
+            position = end
+        if position < size:
+            self._pieces.append(data[position:])
+        return found
 
 
 def packet(command: int, data: bytes = b"") -> bytes:
@@ -85,7 +86,7 @@ def packet(command: int, data: bytes = b"") -> bytes:
 
 
 def strings(*values: str) -> bytes:
-    return "".join(f"{value}\0" for value in values).encode("utf-8", "replace")
+    return ("\0".join(values) + "\0").encode("utf-8", "replace")
 
 
 def first_string(data: bytes) -> str:
@@ -107,8 +108,8 @@ def parse_options(data: bytes) -> Options:
 
 def parse_macros(data: bytes) -> dict[str, str]:
     """Read the pairs after the event's letter. Braces are optional, and a stray value is dropped."""
-    words = data[1:].decode("utf-8", "replace").split("\0")
-    return {name.strip("{}"): value for name, value in zip(words[::2], words[1::2], strict=False)}
+    words = iter(data[1:].translate(None, b"{}").decode("utf-8", "replace").split("\0"))
+    return dict(zip(words, words, strict=False))
 
 
 def connect(peer: Peer) -> bytes:

@@ -1,5 +1,7 @@
 """A message as the milter receives it: field by field, then in chunks."""
 
+from collections.abc import Sequence
+
 from accfilter.engine import stamp
 from accfilter.engine.events import Incident
 from accfilter.engine.transaction import Transaction
@@ -27,37 +29,41 @@ class Content:
         self.spool: Spool | None = None
         """A copy, if one is wanted and there is room for it."""
 
-    def field(self, data: bytes) -> None:
+    def fields(self, payloads: Sequence[bytes]) -> None:
+        colon = self._colon
+        lines = b"\n".join([data[:-1].replace(b"\0", colon, 1) for data in payloads])
+        if max(map(lines.lower().find, self._reserved.names)) >= 0:
+            for data in payloads:
+                self._note_if_forged(data)
+        if self._size < MAX_BLOCK_BYTES and self._lines is not None:
+            self._lines.append(lines)
+            self._size += len(lines)
+        else:
+            self._is_whole = False
+
+    def _note_if_forged(self, data: bytes) -> None:
         name, _, value = data.partition(b"\0")
         if (lowered := name.lower()) in self._reserved.names:
             number = self._counts[lowered] = self._counts.get(lowered, 0) + 1
             if self._reserved.covers(lowered, value) and len(self.forged) < _MOST_FORGED:
                 self.forged.append((lowered, number))
-        if self._size < MAX_BLOCK_BYTES and self._lines is not None:
-            self._lines.append(data)
-            self._size += len(data)
-        else:
-            self._is_whole = False
 
-    def end_header(self) -> None:
-        if self._lines is None:
-            return
-        colon = self._colon
-        header, self._lines = (
-            with_lf(b"\n".join([data[:-1].replace(b"\0", colon, 1) for data in self._lines])),
-            None,
-        )
+    def _end_header(self, lines: list[bytes]) -> None:
+        header, self._lines = with_lf(b"\n".join(lines)), None
         self._transaction.headers(b"\n" + header[:MAX_BLOCK_BYTES])
         if self._is_whole and self._transaction.wants_copy:
             self.spool = Spool(self._service.spools, self._transaction.judge.settings.limits)
             self._copy(header.replace(b"\n", b"\r\n") + b"\r\n\r\n")
 
-    def body(self, chunk: bytes) -> bool:
-        """Take a chunk, and say whether more are wanted."""
-        self.end_header()
-        self._transaction.body(chunk)
-        self._copy(chunk)
-        return self.spool is not None or self._transaction.wants_content
+    def body(self, chunk: bytes) -> None:
+        if self._lines is not None:
+            self._end_header(self._lines)
+        if chunk:
+            self._transaction.body(chunk)
+            self._copy(chunk)
+
+    def wants_more(self) -> bool:
+        return self.spool is not None or self._transaction.wants_content()
 
     def _copy(self, data: bytes) -> None:
         if self.spool is None:

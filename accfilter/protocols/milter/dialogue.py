@@ -4,7 +4,6 @@ Macros, aborts and quits are never answered. Fields can be edited only in the an
 the message, so mail that is decided early still goes on to there, with its body skipped.
 """
 
-import functools
 import traceback
 from collections.abc import Callable
 from typing import ClassVar
@@ -18,6 +17,12 @@ from accfilter.features import BODY, MAIL
 from accfilter.mail.envelope import mailbox_address
 from accfilter.protocols.milter import codec
 from accfilter.protocols.milter.content import Content
+from accfilter.protocols.milter.negotiation import (
+    NEVER_ANSWERED,
+    NO_TERMS,
+    WANTED_MACROS,
+    negotiate,
+)
 from accfilter.protocols.service import Service
 from accfilter.protocols.shell import Dialogue, ProtocolError
 from accfilter.verdict import Action, Verdict
@@ -26,45 +31,19 @@ PROTOCOL = "milter"
 
 _CONTINUE = codec.packet(codec.CONTINUE)
 _SKIP = codec.packet(codec.SKIP)
-_ACTIONS = codec.MAY_ADD_FIELDS | codec.MAY_CHANGE_FIELDS | codec.MAY_HOLD | codec.MAY_CHOOSE_MACROS
-_FLAGS = (
-    codec.CAN_SKIP
-    | codec.KEEPS_LEADING_SPACE
-    | sum(codec.NOT_SENT[event] for event in (codec.DATA, codec.END_OF_HEADERS, codec.UNKNOWN))
-    | sum(codec.NOT_ANSWERED[event] for event in (codec.HELO, codec.HEADER))
-)
-# While mail goes unscored, round trips are most of what it still costs, so we ask for one only.
-_TERSE_FLAGS = _FLAGS | sum(
-    codec.NOT_ANSWERED[e] for e in (codec.CONNECT, codec.MAIL, codec.RCPT, codec.BODY)
-)
-_MACROS = {
-    **dict.fromkeys(codec.MACRO_STAGES, ""),
-    codec.CONNECT: "i {daemon_name} {daemon_port} {client_resolve}",
-    codec.MAIL: "{auth_authen}",
-    codec.END: "i",
-}
-_NEVER_ANSWERED = frozenset({codec.MACROS, codec.ABORT, codec.QUIT, codec.NEXT_CLIENT})
-
-
-@functools.lru_cache(maxsize=8)
-def _negotiated(offer: codec.Options, flags: int) -> tuple[codec.Options, frozenset[int], bytes]:
-    """Return our choice, the events that get no answer under it, and the packet that says so."""
-    chosen = codec.Options(
-        min(offer.version, codec.VERSION), offer.actions & _ACTIONS, offer.flags & flags
-    )
-    silent = {event for event, flag in codec.NOT_ANSWERED.items() if chosen.flags & flag}
-    macros = _MACROS if chosen.actions & codec.MAY_CHOOSE_MACROS else None
-    return chosen, _NEVER_ANSWERED | silent, codec.options(chosen, macros)
+_OFFER_BYTES = 12
+_NO_CLIENT = Client(None)
 
 
 class MilterDialogue(Dialogue):
     def __init__(self, service: Service) -> None:
         self._service = service
         self._decoder = codec.Decoder()
-        self._options = codec.Options(codec.VERSION, 0, 0)
-        self._silent = _NEVER_ANSWERED
+        self._terms = NO_TERMS
+        self._unread: list[codec.Packet] = []
+        self._fields: list[bytes] = []
         self._macros: dict[int, bytes] = {}
-        self._client = Client(None)
+        self._client = _NO_CLIENT
         self._helo: str | None = None
         self._opening: Transaction | None = None
         """The first transaction, begun at CONNECT."""
@@ -77,52 +56,53 @@ class MilterDialogue(Dialogue):
         return self._transaction is not None
 
     def receive(self, data: bytes) -> bytes:
-        answers = b""
-        for command, payload in self._decoder.packets(data):
+        answers, packets = b"", iter(self._unread + self._decoder.packets(data))
+        self._unread.clear()
+        for command, payload in packets:
             if command == codec.MACROS:
-                if len(payload) > 1 and payload[0] in codec.MACRO_STAGES:
+                if len(payload) > 1 and payload[0] in WANTED_MACROS:
                     self._macros[payload[0]] = payload
                 continue
-            if command == codec.HEADER and self._content is not None and command in self._silent:
-                self._content.field(payload)  # Most packets are these.
+            if command == codec.HEADER:
+                self._fields.append(payload)  # Most packets are these, so they are taken together.
+                answers += b"" if command in self._terms.silent else _CONTINUE
                 continue
             answer = self._answer(command, payload)
             if self.pending is not None or self.is_over:
+                self._unread += packets
                 break
-            if command not in self._silent:
+            if command not in self._terms.silent:
                 answers += answer or _CONTINUE
+        if self._fields:
+            self._answer(codec.HEADER, b"")
         return answers
 
     def _answer(self, command: int, payload: bytes) -> bytes | None:
         handler = self._HANDLERS.get(command)
         if handler is None:
             raise ProtocolError(f"unknown milter command {bytes([command])!r}")
-        if not self._has_failed or command in _NEVER_ANSWERED:
+        if not self._has_failed or command in NEVER_ANSWERED:
             try:
+                if self._fields:
+                    fields, self._fields = self._fields, []
+                    self._message().fields(fields)
                 return handler(self, payload)
             except ProtocolError:
                 raise
             except Exception:  # noqa: BLE001 - Whatever our bug, the mail must go on.
                 self._service.incident(Incident.INTERNAL_ERROR, traceback.format_exc())
                 self._has_failed = True
-        defers = self._service.judge.settings.on_failure == "defer"
-        return codec.packet(codec.TEMPFAIL if defers else codec.ACCEPT)
+        self._fields.clear()
+        return codec.packet(
+            codec.TEMPFAIL if self._service.judge.defers_on_failure else codec.ACCEPT
+        )
 
     def _macros_of(self, event: int) -> dict[str, str]:
         return codec.parse_macros(self._macros.pop(event)) if event in self._macros else {}
 
     def _negotiate(self, payload: bytes) -> bytes:
-        judge = self._service.judge
-        settings = judge.settings
-        needs_answers = (
-            settings.on_failure == "defer"
-            or settings.defer_new_senders
-            or settings.deny.recipients
-            or settings.recipient_modes
-        )
-        flags = _TERSE_FLAGS if judge.around.allowance.is_shedding and not needs_answers else _FLAGS
-        self._options, self._silent, answer = _negotiated(codec.parse_options(payload), flags)
-        return answer
+        self._terms = negotiate(payload[:_OFFER_BYTES], self._service.judge)
+        return self._terms.packet
 
     def _connect(self, payload: bytes) -> bytes | None:
         self.close()
@@ -136,9 +116,12 @@ class MilterDialogue(Dialogue):
             is_local=peer.port == 0 and peer.name == "localhost",
             # Only mail that came by `sendmail` or was requeued has a queue id this early.
             is_queued=bool(macros.get("i")),
-            is_answered_late=codec.MAIL in self._silent,
+            is_answered_late=codec.MAIL in self._terms.silent,
         )
         self._opening = Transaction(self._service.judge, PROTOCOL, self._client)
+        if codec.CONNECT in self._terms.silent:
+            self._opening.take_client()
+            return None
         return _refusal(self._opening.connect(), in_greeting=True)
 
     def _take_helo(self, payload: bytes) -> None:
@@ -148,16 +131,15 @@ class MilterDialogue(Dialogue):
         self.close()
         transaction, self._opening = self._opening, None
         if transaction is None or transaction.judge is not self._service.judge:
-            client = self._client._replace(may_log_in=True)
-            transaction = Transaction(self._service.judge, PROTOCOL, client)
-            transaction.connect()
+            transaction = Transaction(self._service.judge, PROTOCOL, self._client)
+            transaction.take_client()
         sender = mailbox_address(codec.first_string(payload))
         logged_in = bool(self._macros_of(codec.MAIL).get("auth_authen"))
         self._transaction = transaction
         refusal = transaction.mail(self._helo, sender, logged_in)
-        if codec.MAIL in self._silent:
+        if codec.MAIL in self._terms.silent:
             return None
-        if refusal is not None:
+        if refusal is not None or not transaction.judge.looks_up:
             return self._unless_refused(refusal)
         return self._once_informed(
             MAIL, lambda: self._unless_refused(transaction.refusal_of_sender())
@@ -186,10 +168,12 @@ class MilterDialogue(Dialogue):
 
     def _recipient(self, payload: bytes) -> bytes | None:
         transaction, address = self._current(), mailbox_address(codec.first_string(payload))
-        refusal = None if codec.RCPT in self._silent else transaction.recipient(address)
-        if refusal is None:
-            transaction.recipient_accepted(address)
-        return _refusal(refusal)
+        if codec.RCPT in self._terms.silent:
+            transaction.cannot_defer()
+        elif refusal := transaction.recipient(address):
+            return _refusal(refusal)
+        transaction.recipient_accepted(address)
+        return None
 
     def _current(self) -> Transaction:
         if self._transaction is None:
@@ -198,16 +182,14 @@ class MilterDialogue(Dialogue):
 
     def _message(self) -> Content:
         if self._content is None:
-            space = b"" if self._options.flags & codec.KEEPS_LEADING_SPACE else b" "
+            space = b"" if self._terms.flags & codec.KEEPS_LEADING_SPACE else b" "
             self._content = Content(self._service, self._current(), space)
         return self._content
 
-    def _field(self, payload: bytes) -> None:
-        (self._content or self._message()).field(payload)
-
     def _body(self, payload: bytes) -> bytes | None:
-        wants_more = self._message().body(payload)
-        return None if wants_more or not self._options.flags & codec.CAN_SKIP else _SKIP
+        content = self._message()
+        content.body(payload)
+        return None if content.wants_more() or not self._terms.flags & codec.CAN_SKIP else _SKIP
 
     def _end(self, payload: bytes) -> bytes | None:
         self._message().body(payload)
@@ -218,28 +200,29 @@ class MilterDialogue(Dialogue):
         queue_id = self._macros_of(codec.END).get("i")
         verdict = transaction.report(transaction.finish(queue_id=queue_id))
         answer = _refusal(verdict) or self._edits(verdict, content) + _CONTINUE
-        self._service.keep_if_wanted(transaction, verdict, content.spool)
+        if content.spool is not None:
+            self._service.keep_if_wanted(transaction, verdict, content.spool)
         self.close()
         return answer
 
     def _edits(self, verdict: Verdict, content: Content) -> bytes:
-        settings, allowed = self._current().judge.settings, self._options.actions
+        settings, allowed = self._current().judge.settings, self._terms.actions
         edits: list[bytes] = []
-        if allowed & codec.MAY_CHANGE_FIELDS:
+        if content.forged and allowed & codec.MAY_CHANGE_FIELDS:
             names = stamp.reserved(settings, verdict).names
             # From the last one up, since each removal renumbers those below it.
             doomed = (field for field in reversed(content.forged) if field[0] in names)
             edits += (codec.delete_field(name.decode(), number) for name, number in doomed)
         if allowed & codec.MAY_ADD_FIELDS:
-            space = " " if self._options.flags & codec.KEEPS_LEADING_SPACE else ""
+            space = " " if self._terms.flags & codec.KEEPS_LEADING_SPACE else ""
             fields = stamp.fields_to_add(self._current(), verdict)
-            edits += (codec.insert_field(name, space + value) for name, value in reversed(fields))
+            edits += [codec.insert_field(name, space + value) for name, value in reversed(fields)]
         if allowed & codec.MAY_HOLD and settings.hold_spam and verdict.action is Action.TAG:
             edits.append(codec.packet(codec.HOLD, codec.strings(f"spam, id {verdict.id}")))
         return b"".join(edits)
 
     def _ignore(self, payload: bytes) -> None:
-        """An event that we asked not to be sent, from an MTA that sends it anyway."""
+        """An event that tells us nothing more."""
 
     def _abort(self, payload: bytes) -> None:
         self.close()
@@ -258,12 +241,11 @@ class MilterDialogue(Dialogue):
         codec.HELO: _take_helo,
         codec.MAIL: _mail,
         codec.RCPT: _recipient,
-        codec.HEADER: _field,
         codec.BODY: _body,
         codec.END: _end,
         codec.QUIT: _quit,
         **dict.fromkeys((codec.ABORT, codec.NEXT_CLIENT), _abort),
-        **dict.fromkeys((codec.DATA, codec.END_OF_HEADERS, codec.UNKNOWN), _ignore),
+        **dict.fromkeys((codec.DATA, codec.HEADER, codec.END_OF_HEADERS, codec.UNKNOWN), _ignore),
     }
 
 

@@ -62,7 +62,7 @@ class PolicyDialogue(Dialogue):
                 action = self._action(request)
             except Exception:  # noqa: BLE001 - Whatever our bug, Postfix must get an answer.
                 self._service.incident(Incident.INTERNAL_ERROR, traceback.format_exc())
-                defers = self._service.judge.settings.on_failure == "defer"
+                defers = self._service.judge.defers_on_failure
                 action = "451 4.3.0 Please try again later" if defers else NO_OBJECTION
             if self.pending is not None:
                 break

@@ -55,7 +55,7 @@ async def judge(
     transaction.body(piece)
     service.in_flight += 1
     try:
-        while transaction.wants_content and (piece := file.read(BLOCK_BYTES)):
+        while transaction.wants_content() and (piece := file.read(BLOCK_BYTES)):
             await asyncio.sleep(0)  # A large message must not hold up the others.
             transaction.body(piece)
     finally:

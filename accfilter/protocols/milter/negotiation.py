@@ -1,0 +1,65 @@
+"""Choosing which events the MTA sends, and which it waits for an answer to.
+
+A round trip costs as much as scoring a client, so we answer only where we might object. The choice
+lasts for the SMTP session. If settings or load change meanwhile, a refusal comes at the message's end.
+"""
+
+import functools
+from typing import NamedTuple
+
+from accfilter.engine.judge import Judge
+from accfilter.protocols.milter import codec
+
+_ACTIONS = codec.MAY_ADD_FIELDS | codec.MAY_CHANGE_FIELDS | codec.MAY_HOLD | codec.MAY_CHOOSE_MACROS
+_FLAGS = (
+    codec.CAN_SKIP
+    | codec.KEEPS_LEADING_SPACE
+    | sum(codec.NOT_SENT[event] for event in (codec.DATA, codec.END_OF_HEADERS, codec.UNKNOWN))
+    | sum(codec.NOT_ANSWERED[event] for event in (codec.HELO, codec.HEADER))
+)
+_CONNECT_UNANSWERED, _MAIL_UNANSWERED, _RCPT_UNANSWERED, _BODY_UNANSWERED = (
+    codec.NOT_ANSWERED[event] for event in (codec.CONNECT, codec.MAIL, codec.RCPT, codec.BODY)
+)
+WANTED_MACROS = {
+    codec.CONNECT: "i {daemon_name} {daemon_port} {client_resolve}",
+    codec.MAIL: "{auth_authen}",
+    codec.END: "i",
+}
+# Given an empty list, Postfix would send its default macros, with every header field too.
+_MACROS = {**dict.fromkeys(codec.MACRO_STAGES, "{none}"), **WANTED_MACROS}
+NEVER_ANSWERED = frozenset({codec.MACROS, codec.ABORT, codec.QUIT, codec.NEXT_CLIENT})
+
+
+class Terms(NamedTuple):
+    actions: int
+    flags: int
+    silent: frozenset[int]
+    """The events that get no answer."""
+    packet: bytes
+    """Our side of the negotiation."""
+
+
+NO_TERMS = Terms(0, 0, NEVER_ANSWERED, b"")
+
+
+def negotiate(offer: bytes, judge: Judge) -> Terms:
+    allowance, flags = judge.around.allowance, _FLAGS
+    if judge.defers_on_failure:
+        return _terms(offer, flags)
+    if allowance.is_shedding and not judge.treats_recipients_apart:
+        silence = _CONNECT_UNANSWERED | _MAIL_UNANSWERED | _RCPT_UNANSWERED | _BODY_UNANSWERED
+        return _terms(offer, flags | silence)
+    if not judge.may_enforce or judge.waits_for_recipient:
+        flags |= _CONNECT_UNANSWERED | (0 if judge.looks_up else _MAIL_UNANSWERED)
+    if not judge.may_enforce or not (judge.waits_for_recipient or allowance.budget < 1):
+        flags |= _RCPT_UNANSWERED
+    return _terms(offer, flags)
+
+
+@functools.lru_cache(maxsize=16)
+def _terms(offer: bytes, wanted_flags: int) -> Terms:
+    version, actions, flags = codec.parse_options(offer)
+    chosen = codec.Options(min(version, codec.VERSION), actions & _ACTIONS, flags & wanted_flags)
+    silent = {event for event, flag in codec.NOT_ANSWERED.items() if chosen.flags & flag}
+    macros = _MACROS if chosen.actions & codec.MAY_CHOOSE_MACROS else None
+    return Terms(*chosen[1:], NEVER_ANSWERED | silent, codec.options(chosen, macros))
