@@ -83,7 +83,7 @@ class SmtpTalk(Talk):
     def script_for(mail, handover="XCLIENT"):
         envelope = mail.envelope
         commands = [f"EHLO {envelope.helo or 'unknown'}"]
-        facts = {"NAME": envelope.client_name or "", "ADDR": envelope.client_ip or "127.0.0.1"}
+        facts = {"NAME": envelope.client_name or "", "ADDR": envelope.client_ip or "127.0.0.2"}
         if handover == "XCLIENT":
             commands[:0] = syntax.attribute_commands(handover, {"DESTPORT": "25", **facts})
         elif handover == "XFORWARD":

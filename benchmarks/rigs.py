@@ -30,8 +30,12 @@ def discarding_sink():
 
 
 def postfix(milter_port=None):
-    """It throws away what it has queued. XCLIENT makes it open a second milter session a message."""
-    main = "relay_transport = discard"
+    """It throws away what it has queued.
+
+    Clients are played by XCLIENT. Postfix would first open a milter session for the generator's own
+    address, which no real client costs, so that address is exempt.
+    """
+    main = "relay_transport = discard\nsmtpd_milter_maps = inline:{127.0.0.1=DISABLE}"
     return Postfix(free_port(), ["milter.main"] * bool(milter_port), main, milter=milter_port)
 
 

@@ -23,7 +23,9 @@ class Rules(Section):
 
 class Load(Section):
     lowest_budget: Share = setting(0.15, "Load never takes the budget below this.")
-    calm_depth: Count = setting(40, "Own backlog, in messages, up to which the budget is full.")
+    calm_depth: Count = setting(
+        40, "Own backlog, in milliseconds of waiting, up to which the budget is full."
+    )
     full_depth: Count = setting(80, "Own backlog at which the budget is at its lowest.")
     shed_depth: Count = setting(
         120, "Own backlog from which new mail follows `on_failure` without being scored."

@@ -7,6 +7,7 @@ import shutil
 import socket
 import stat
 import struct
+from collections.abc import Callable
 
 from accfilter.addresses import Address
 from accfilter.config.settings import Settings
@@ -20,8 +21,8 @@ _HINTS = {
     errno.EACCES: "; a port under 1024 needs CAP_NET_BIND_SERVICE, a socket a writable folder",
     errno.EADDRNOTAVAIL: "; this host has no such address",
 }
-# Linux's struct tcp_info, up to the field in which a listener reports its accept queue.
-_TCP_INFO = struct.Struct("24xI")
+# Linux's struct tcp_info, up to the milliseconds since we last sent, or else since it opened.
+_TCP_INFO = struct.Struct("44xI")
 
 
 def open_listeners(settings: Settings, stack: contextlib.ExitStack) -> dict[str, socket.socket]:
@@ -51,13 +52,21 @@ def address_of(listener: socket.socket) -> Address:
     return Address(name) if isinstance(name, str) else Address(*name[:2])
 
 
-def waiting_clients(listener: socket.socket) -> int:
-    """Count connections that the kernel holds for us. Where it will not tell, none."""
-    try:
-        info = listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        return int(_TCP_INFO.unpack(info)[0])
-    except (OSError, AttributeError, struct.error):
-        return 0
+def longest_wait(listener: socket.socket, admit: Callable[[socket.socket], None]) -> float:
+    """Admit the first client in the kernel's queue, and return the seconds that it spent there.
+
+    Where the kernel will not tell, as for unix sockets, admit them all: their wait is then our lag.
+    """
+    for _ in range(BACKLOG):
+        try:
+            client, _ = listener.accept()
+        except OSError:
+            break
+        admit(client)
+        with contextlib.suppress(OSError, AttributeError, struct.error):
+            info = client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            return float(_TCP_INFO.unpack(info)[0] / 1000)
+    return 0.0
 
 
 def _tcp(address: Address) -> socket.socket:

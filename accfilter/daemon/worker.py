@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 from accfilter.config.dns import Dns
 from accfilter.daemon import listeners
@@ -20,8 +21,8 @@ from accfilter.protocols.smtp.door import proxy_factory
 REPORT_SECONDS = 0.04
 _SWEEP_SECONDS = 1.0
 _FORGET_SECONDS = 600
-# A loop that is late has work queued that we cannot count. A message takes about a millisecond.
-_MESSAGES_A_SECOND_OF_LAG = 1000
+# A message meets the loop's lag at each of its steps.
+_STEPS_A_MESSAGE = 3
 
 
 class Worker:
@@ -32,7 +33,14 @@ class Worker:
         self._send = send
         self._recorder = Recorder()
         self._around = Surroundings(self._recorder, Marks(), Allowance())
-        self._service = Service(self._judge(edition))
+        service = self._service = Service(self._judge(edition))
+        cases = Cases()
+        self._factories: dict[str, Callable[[], asyncio.Protocol]] = {
+            "milter": lambda: Shell(service, MilterDialogue(service)),
+            "policy": lambda: Shell(service, PolicyDialogue(service, cases)),
+            "proxy": proxy_factory(service),
+        }
+        self._admitting: set[asyncio.Task[Any]] = set()
         self._servers: list[asyncio.AbstractServer] = []
         self._drain_until: float | None = None
         self._load = (0.0, 0.0)
@@ -87,22 +95,17 @@ class Worker:
 
     async def run(self) -> None:
         """Serve until told to drain and drained."""
-        loop, service, cases = asyncio.get_running_loop(), self._service, Cases()
-        factories: dict[str, Callable[[], asyncio.Protocol]] = {
-            "milter": lambda: Shell(service, MilterDialogue(service)),
-            "policy": lambda: Shell(service, PolicyDialogue(service, cases)),
-            "proxy": proxy_factory(service),
-        }
+        loop, service = asyncio.get_running_loop(), self._service
         for name, listener in self._sockets.items():
             server = loop.create_server(
-                factories[name], sock=listener.dup(), backlog=listeners.BACKLOG
+                self._factories[name], sock=listener.dup(), backlog=listeners.BACKLOG
             )
             self._servers.append(await server)
         if self._drain_until is not None:
             self._drain()
         swept = forgot = loop.time()
         while self._drain_until is None or (
-            service.connections and loop.time() < self._drain_until
+            (service.connections or self._admitting) and loop.time() < self._drain_until
         ):
             self.report()
             due = loop.time() + REPORT_SECONDS
@@ -121,8 +124,23 @@ class Worker:
         self.report()
 
     def _measure_load(self, lag: float) -> None:
-        waiting = sum(map(listeners.waiting_clients, self._sockets.values()))
-        self._load = (self._service.in_flight + waiting + lag * _MESSAGES_A_SECOND_OF_LAG, lag)
+        """Depth is in milliseconds of waiting, so that it means the same on any machine."""
+        waits = [
+            listeners.longest_wait(listener, partial(self._admit, self._factories[name]))
+            for name, listener in self._sockets.items()
+        ]
+        waiting = max(waits, default=0) + lag * _STEPS_A_MESSAGE
+        self._load = (1000 * waiting + self._service.in_flight, lag)
+
+    def _admit(self, factory: Callable[[], asyncio.Protocol], client: socket.socket) -> None:
+        async def connect() -> None:
+            try:
+                await asyncio.get_running_loop().connect_accepted_socket(factory, client)
+            except OSError:  # The client has already gone.
+                client.close()
+
+        self._admitting.add(task := asyncio.create_task(connect()))
+        task.add_done_callback(self._admitting.discard)
 
     def _drain(self) -> None:
         seconds = self._service.judge.settings.limits.shutdown_seconds
