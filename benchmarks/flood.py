@@ -5,11 +5,12 @@ import multiprocessing
 import os
 import random
 import signal
-import threading
+import statistics
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 from matplotlib.figure import Figure
 
 from benchmarks import common, generator, rigs
@@ -23,6 +24,7 @@ _HEADER = (
 )
 _PERIOD_SECONDS = 0.008
 _CALM_SECONDS, _AFTER_SECONDS = 2, 12
+_POOL = 3000
 
 
 def _throttle(pid, share, is_over):
@@ -43,105 +45,92 @@ def under_test(given, through_postfix, settings):
         daemon = stack.enter_context(
             rigs.accfilter(given, milter=True, log_format="json", **settings)
         )
-        share, is_over = (
-            given.postfix_share if through_postfix else given.share,
-            multiprocessing.Event(),
-        )
+        address = daemon.address("milter")
+        if through_postfix:
+            address = stack.enter_context(rigs.postfix(address.port)).address()
+            # Unfiltered mail, so that Postfix has started its processes, as on a busy site.
+            warming = [SmtpTalk.script_for(mail, None) for mail, _ in given.mail[:600]]
+            generator.closed_loop(SmtpTalk, address, warming, connections=60)
+        share = given.postfix_share if through_postfix else given.share
+        is_over = multiprocessing.Event()
         throttle = multiprocessing.Process(
             target=_throttle, args=(daemon.process.pid, share, is_over)
         )
         throttle.start()
         stack.callback(throttle.join)
         stack.callback(is_over.set)
-        os.sched_setscheduler(throttle.pid, os.SCHED_FIFO, os.sched_param(1))
-        address = daemon.address("milter")
-        if through_postfix:
-            address = stack.enter_context(rigs.postfix(address.port)).address()
+        os.sched_setscheduler(throttle.pid, os.SCHED_FIFO, os.sched_param(2))
+        # Or a busy Postfix would take from its share, and it would be slower in the flood only.
+        for thread in psutil.Process(daemon.process.pid).threads():
+            os.sched_setscheduler(thread.id, os.SCHED_RR, os.sched_param(1))
         yield daemon, address
 
 
-@contextlib.contextmanager
-def watching(daemon):
-    """Yield a list that fills with (time, budget)."""
-    readings, is_over = [], threading.Event()
-
-    def watch():
-        while not is_over.wait(0.5):
-            text = daemon.get("/metrics")[1]
-            readings.append(
-                (time.monotonic(), float(text.partition("\naccfilter_budget ")[2].split()[0]))
-            )
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield readings
-    finally:
-        is_over.set()
-        watcher.join()
+def saturating_rate(talk, address, scripts):
+    count = 200 if talk is SmtpTalk else 1000
+    pieces = [scripts[start : start + count] for start in range(0, 3 * count, count)]
+    generator.closed_loop(talk, address, scripts[-100:])
+    return statistics.median(generator.closed_loop(talk, address, own).rate for own in pieces)
 
 
-def flooded(given, daemon, talk, address, scripts, is_spam, saturation, is_adaptive):
+def flooded(given, daemon, talk, address, scripts, saturation, is_adaptive):
     phases = [(saturation / 4, _CALM_SECONDS), (3 * saturation, given.seconds)]
     phases += [(saturation / 4, _AFTER_SECONDS)] * is_adaptive
-    with watching(daemon) as readings:
-        # Postfix's listen queue is short, and a client dropped from it would wait for ever.
-        began, clock = time.monotonic(), time.time()
-        run = generator.open_loop(talk, address, scripts, phases, 100 if talk is SmtpTalk else 4000)
+    began = time.time()
+    # Postfix's listen queue is short, and a client dropped from it would wait for ever.
+    run = generator.open_loop(talk, address, scripts, phases, 100 if talk is SmtpTalk else 4000)
+    verdicts = daemon.verdicts(sum(answer.action != "error" for answer in run.answers))
+    times, budgets = np.array([(own["time"] - began, own["budget"]) for own in verdicts]).T
     over = _CALM_SECONDS + given.seconds
     during = (run.started >= _CALM_SECONDS) & (run.started < over)
-    action, spam = (
-        np.array([answer.action for answer in run.answers])[during],
-        is_spam[run.which][during],
-    )
+    action = np.array([answer.action for answer in run.answers])[during]
+    spam = np.array([is_spam for _, is_spam in given.mail])[run.which][during]
     # Postfix's client cannot tell a tag from an acceptance, so those come from the log.
-    ham_senders = {mail.envelope.sender for mail, label in given.mail if not label}
-    verdicts = [v for v in daemon.verdicts() if v["time"] >= clock + _CALM_SECONDS][: during.sum()]
-    logged = np.array(
-        [
-            (v["sender"] in ham_senders, v["action"] == "tag", v["action"] == "accept")
-            for v in verdicts
-        ]
+    ham_senders = {mail.envelope.sender for mail, is_spam in given.mail if not is_spam}
+    logged = verdicts[np.sum(run.started < _CALM_SECONDS) :][: during.sum()]
+    ham_tagged = sum(own["sender"] in ham_senders and own["action"] == "tag" for own in logged)
+    spam_missed = sum(
+        own["sender"] not in ham_senders and own["action"] == "accept" for own in logged
     )
-    times, budgets = np.array(readings).T - [[began], [0]]
-    after = times > over
-    late = times[after & (budgets < 1)]
+    late = times[(times > over) & (budgets < 1)]
     row = (
         *(f"{1000 * own:,.0f}" for own in np.quantile(run.latencies[during], [0.5, 0.99])),
         f"{np.sum(action[~spam] == 'reject')} of {np.sum(~spam):,}",
         f"{np.mean(action[~spam] == 'defer'):.2%}",
-        f"{np.sum(logged[:, 0] & logged[:, 1]) / np.sum(~spam):.2%}",
-        f"{np.sum(~logged[:, 0] & logged[:, 2]) / np.sum(spam):.1%}",
+        f"{ham_tagged / np.sum(~spam):.2%}",
+        f"{spam_missed / np.sum(spam):.1%}",
         f"{daemon.metric('unscored_total') / during.sum():.1%}",
         np.sum(action == "error"),
         f"{late.max(initial=over) - over:.1f}" * is_adaptive,
-        str(np.sum(np.diff(budgets[times > over + 1]) < 0)) * is_adaptive,
+        str(_falls(times, budgets, over + 1)) * is_adaptive,
     )
     return row, (run, times, budgets)
 
 
+def _falls(times, budgets, since):
+    """Verdicts are not quite in the order of their budgets, so each half second gives one reading."""
+    _, firsts = np.unique((2 * times[times > since]).astype(int), return_index=True)
+    return np.sum(np.diff(budgets[times > since][firsts]) < 0)
+
+
 def compare(given, title, through_postfix):
     talk = SmtpTalk if through_postfix else MilterTalk
-    scripts, is_spam = (
-        [talk.script_for(mail) for mail, _ in given.mail],
-        np.array([s for _, s in given.mail]),
-    )
-    rows, traces, saturation = [], {}, None
-    for name, settings in VARIANTS.items():
-        with under_test(given, through_postfix, settings) as (daemon, address):
-            if saturation is None:
-                generator.closed_loop(talk, address, scripts, 200)
-                saturation = generator.closed_loop(
-                    talk, address, scripts, 600 if through_postfix else 3000
-                ).rate
-            row, traces[name] = flooded(
-                given, daemon, talk, address, scripts, is_spam, saturation, not settings
+    scripts = [talk.script_for(mail) for mail, _ in given.mail]
+    with under_test(given, through_postfix, VARIANTS["all stages"]) as (_, address):
+        saturation = saturating_rate(talk, address, scripts)
+    rows, traces = {}, {}
+    # The machine's speed drifts, so the run that has to keep up comes right after that measurement.
+    for name in reversed(given.variants):
+        with under_test(given, through_postfix, VARIANTS[name]) as (daemon, address):
+            rows[name], traces[name] = flooded(
+                given, daemon, talk, address, scripts, saturation, name == "adaptive"
             )
-        rows.append((name, *row))
     common.table(
-        f"{title}: {3 * saturation:,.0f} messages a second for {given.seconds} s", _HEADER, rows
+        f"{title}: {3 * saturation:,.0f} messages a second for {given.seconds} s",
+        _HEADER,
+        [(name, *rows[name]) for name in given.variants],
     )
-    return traces
+    return {name: traces[name] for name in given.variants}
 
 
 def plot(traces, path):
@@ -168,6 +157,7 @@ def main():
     parser.add_argument(
         "--routes", nargs="+", choices=["milter", "postfix"], default=["milter", "postfix"]
     )
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--plot", type=Path, help="draw the first flood into this file")
     namespace.enter()
     given = common.parse(parser)
@@ -176,7 +166,8 @@ def main():
     ham, spam = ([pair for pair in pool if pair[1] == label] for label in (False, True))
     for route in given.routes:
         for mix, spam_count in (("90% spam", 2700), ("90% ham", 300)):
-            given.mail = random.Random(0).sample(spam[:spam_count] + ham[: 3000 - spam_count], 3000)
+            mixed = spam[:spam_count] + ham[: _POOL - spam_count]
+            given.mail = random.Random(0).sample(mixed, _POOL)
             traces = compare(given, f"{route}, {mix}", route == "postfix")
             if given.plot:
                 plot(traces, given.plot)

@@ -151,8 +151,10 @@ def test_a_milter_session_from_before_the_overload_reads_in_full_instead(model, 
     service = Service(judge_with(model))
     dialogue, options = negotiated(service)
     service.judge.around.allowance = Allowance(budget, is_overloaded=True)
-    answers(dialogue, turns(message, options))
-    assert [own.stage for own in service.judge.around.observer.report.verdicts] == ["body"]
+    packets = turns(message, options)
+    answers(dialogue, packets[:1] + packets)
+    [verdict] = service.judge.around.observer.report.verdicts
+    assert (verdict.budget, verdict.stage) == (budget, "body")
 
 
 def test_only_our_own_backlog_defers_and_only_in_enforce(model, suspect):

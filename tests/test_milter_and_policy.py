@@ -12,6 +12,7 @@ from accfilter.protocols.service import Service
 from tests.dialogue import answers, judge_with, negotiated, turns
 from tests.samples import BOT, BULK, HAM, STOLEN, stored, with_fields
 
+IDLE, THRIFTY, OVERLOADED = Allowance(), Allowance(0.5), Allowance(0.5, is_overloaded=True)
 _ANSWERING_ALL = codec.options(codec.Options(6, 0x1FF, 0))
 
 
@@ -72,19 +73,21 @@ def test_a_bug_outside_scoring_follows_the_failure_setting(on_failure, letter, m
 
 
 @pytest.mark.parametrize(
-    ("settings", "budget", "expected"),
+    ("settings", "allowance", "expected"),
     [
-        ({}, 1, "CMBE"),
-        ({}, 0.5, "CMRBE"),
-        ({"refuse_at": "rcpt"}, 1, "RBE"),
-        ({"refuse_at": "rcpt", "dns": {"resolver": "127.0.0.1"}}, 1, "MRBE"),
-        ({"mode": "tag"}, 0.5, "BE"),
-        ({"mode": "tag", "recipient_modes": {"example.net": "enforce"}}, 1, "RBE"),
-        ({"mode": "observe", "on_failure": "defer"}, 1, "CMRBE"),
+        ({}, IDLE, "CMBE"),
+        ({}, THRIFTY, "CMRBE"),
+        ({}, OVERLOADED, "RE"),
+        ({"on_failure": "defer"}, OVERLOADED, "CMRE"),
+        ({"refuse_at": "rcpt"}, IDLE, "RBE"),
+        ({"refuse_at": "rcpt", "dns": {"resolver": "127.0.0.1"}}, IDLE, "MRBE"),
+        ({"mode": "tag"}, THRIFTY, "BE"),
+        ({"mode": "tag", "recipient_modes": {"example.net": "enforce"}}, IDLE, "RBE"),
+        ({"mode": "observe", "on_failure": "defer"}, IDLE, "CMRBE"),
     ],
 )
-def test_it_answers_only_where_it_might_object(settings, budget, expected, model):
-    _, options = negotiated(Service(judge_with(model, Allowance(budget), **settings)))
+def test_it_answers_only_where_it_might_object(settings, allowance, expected, model):
+    _, options = negotiated(Service(judge_with(model, allowance, **settings)))
     events = [event for event, _ in client.turns(stored(HAM), "a@example.net", options.flags)]
     assert bytes(events).decode() == expected
 

@@ -26,9 +26,9 @@ class Load(Section):
     calm_depth: Count = setting(
         40, "Own backlog, in milliseconds of waiting, up to which the budget is full."
     )
-    full_depth: Count = setting(80, "Own backlog at which the budget is at its lowest.")
+    full_depth: Count = setting(70, "Own backlog at which the budget is at its lowest.")
     shed_depth: Count = setting(
-        120, "Own backlog from which new mail follows `on_failure` without being scored."
+        100, "Own backlog from which new mail follows `on_failure` without being scored."
     )
     postfix_queue: str | None = setting(
         None,

@@ -27,7 +27,7 @@ from accfilter.engine import marks
 from accfilter.engine.assessment import Assessment
 from accfilter.engine.client import Client
 from accfilter.engine.events import Incident
-from accfilter.engine.judge import Judge
+from accfilter.engine.judge import Allowance, Judge
 from accfilter.engine.reading import Exit
 from accfilter.engine.recipients import Recipients
 from accfilter.engine.ruling import Ruling
@@ -41,14 +41,16 @@ Input = TypeVar("Input")
 
 
 class Transaction:
-    def __init__(self, judge: Judge, protocol: str, client: Client) -> None:
+    def __init__(
+        self, judge: Judge, protocol: str, client: Client, allowance: Allowance | None = None
+    ) -> None:
         around = judge.around
         # The time comes first so that the history's index grows at its end.
         self.id = (int(around.clock()) << 40 | random.getrandbits(40)).to_bytes(9).hex()
         self.judge = judge
         self._protocol = protocol
         self._client = client
-        self._allowance = around.allowance
+        self._allowance = allowance or around.allowance
         self.arrival = Arrival(client_envelope(client.address, client.name))
         self.assessment = Assessment(judge, self._allowance, self.arrival, client.shows_content)
         self.reading = self.assessment.reading

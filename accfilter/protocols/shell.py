@@ -10,6 +10,7 @@ from typing import cast
 from accfilter.engine.events import Incident
 from accfilter.protocols.service import Service
 
+_MOST_AT_ONCE = 128 * 1024
 _QUICK_ACK = getattr(socket, "TCP_QUICKACK", None)
 
 
@@ -70,6 +71,13 @@ class Shell(asyncio.Protocol):
             self._transport.close()
         elif self._service.is_draining:
             self.close_when_idle()
+        elif len(data) > _MOST_AT_ONCE:  # Or the loop would read on, and the others would wait.
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self._resume_reading)
+
+    def _resume_reading(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
 
     def _acknowledge(self) -> None:
         """Postfix sends no more until TCP acknowledges this, which with no answer takes 40 ms."""

@@ -12,6 +12,7 @@ from accfilter import networks
 from accfilter.engine import stamp
 from accfilter.engine.client import Client
 from accfilter.engine.events import Incident
+from accfilter.engine.judge import Allowance
 from accfilter.engine.transaction import Transaction
 from accfilter.features import BODY, MAIL
 from accfilter.mail.envelope import mailbox_address
@@ -40,6 +41,8 @@ class MilterDialogue(Dialogue):
         self._service = service
         self._decoder = codec.Decoder()
         self._terms = NO_TERMS
+        self._allowance: Allowance | None = None
+        """What the terms were chosen for. The first transaction keeps to it."""
         self._unread: list[codec.Packet] = []
         self._fields: list[bytes] = []
         self._macros: dict[int, bytes] = {}
@@ -102,6 +105,7 @@ class MilterDialogue(Dialogue):
 
     def _negotiate(self, payload: bytes) -> bytes:
         self._terms = negotiate(payload[:_OFFER_BYTES], self._service.judge)
+        self._allowance = self._service.judge.around.allowance
         return self._terms.packet
 
     def _connect(self, payload: bytes) -> bytes | None:
@@ -118,7 +122,8 @@ class MilterDialogue(Dialogue):
             is_queued=bool(macros.get("i")),
             is_answered_late=codec.MAIL in self._terms.silent,
         )
-        self._opening = Transaction(self._service.judge, PROTOCOL, self._client)
+        self._opening = Transaction(self._service.judge, PROTOCOL, self._client, self._allowance)
+        self._allowance = None
         if codec.CONNECT in self._terms.silent:
             self._opening.take_client()
             return None

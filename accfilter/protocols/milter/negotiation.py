@@ -44,14 +44,18 @@ NO_TERMS = Terms(0, 0, NEVER_ANSWERED, b"")
 
 def negotiate(offer: bytes, judge: Judge) -> Terms:
     allowance, flags = judge.around.allowance, _FLAGS
+    # Overloaded, we object at RCPT, where deferrals go anyway, and give up skipping bodies.
+    waits = judge.waits_for_recipient or allowance.is_overloaded
+    if allowance.is_overloaded:
+        flags |= _BODY_UNANSWERED
     if judge.defers_on_failure:
         return _terms(offer, flags)
-    if allowance.is_shedding and not judge.treats_recipients_apart:
-        silence = _CONNECT_UNANSWERED | _MAIL_UNANSWERED | _RCPT_UNANSWERED | _BODY_UNANSWERED
-        return _terms(offer, flags | silence)
-    if not judge.may_enforce or judge.waits_for_recipient:
-        flags |= _CONNECT_UNANSWERED | (0 if judge.looks_up else _MAIL_UNANSWERED)
-    if not judge.may_enforce or not (judge.waits_for_recipient or allowance.budget < 1):
+    may_object = judge.may_enforce and (judge.treats_recipients_apart or not allowance.is_shedding)
+    if waits or not may_object:
+        flags |= _CONNECT_UNANSWERED
+        if not judge.looks_up or allowance.is_shedding:
+            flags |= _MAIL_UNANSWERED
+    if not (may_object and (waits or allowance.budget < 1)):
         flags |= _RCPT_UNANSWERED
     return _terms(offer, flags)
 
