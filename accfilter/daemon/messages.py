@@ -1,5 +1,6 @@
 """What the supervisor and a worker tell each other, whether or not they share a process."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -55,8 +56,9 @@ class Report:
 class Recorder(Observer):
     """Only appends to lists, so that metrics, log and store cost a transaction no waiting."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_verdict: Callable[[], None] = lambda: None) -> None:
         self.report = Report()
+        self._on_verdict = on_verdict
 
     def take(self) -> Report:
         report, self.report = self.report, Report()
@@ -64,6 +66,7 @@ class Recorder(Observer):
 
     def decided(self, verdict: Verdict) -> None:
         self.report.verdicts.append(verdict)
+        self._on_verdict()
 
     def amended(self, verdict: Verdict) -> None:
         self.report.amendments.append(verdict)

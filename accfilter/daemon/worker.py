@@ -1,6 +1,7 @@
 """Serving the mail listeners on one event loop, and reporting to the supervisor as it goes."""
 
 import asyncio
+import contextlib
 import socket
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -19,10 +20,15 @@ from accfilter.protocols.shell import Shell
 from accfilter.protocols.smtp.door import proxy_factory
 
 REPORT_SECONDS = 0.04
+_DOZE_SECONDS = 0.5
 _SWEEP_SECONDS = 1.0
 _FORGET_SECONDS = 600
 # A message meets the loop's lag at each of its steps.
-_STEPS_A_MESSAGE = 3
+_STEPS_A_MESSAGE = 4
+# uvloop takes one client from a listener in each turn. Several that come in together take each
+# step together, while its code is in the CPU's caches, and cost a tenth less. But a queue inside
+# the loop is already past the point where we can shed it.
+_ACCEPTS_A_TURN = {"milter": 3, "policy": 1, "proxy": 10}
 
 
 class Worker:
@@ -31,7 +37,8 @@ class Worker:
     ) -> None:
         self._sockets = sockets
         self._send = send
-        self._recorder = Recorder()
+        self._stirred = asyncio.Event()
+        self._recorder = Recorder(self._stirred.set)
         self._around = Surroundings(self._recorder, Marks(), Allowance())
         service = self._service = Service(self._judge(edition))
         cases = Cases()
@@ -68,6 +75,7 @@ class Worker:
             self._probing = asyncio.create_task(service.investigator.keep_probing(on_fault))
 
     def obey(self, order: Order) -> None:
+        self._stirred.set()
         match order:
             case Allowance():
                 self._around.allowance = order
@@ -97,10 +105,10 @@ class Worker:
         """Serve until told to drain and drained."""
         loop, service = asyncio.get_running_loop(), self._service
         for name, listener in self._sockets.items():
-            server = loop.create_server(
-                self._factories[name], sock=listener.dup(), backlog=listeners.BACKLOG
-            )
-            self._servers.append(await server)
+            factory = partial(self._new_protocol, name)
+            for _ in range(_ACCEPTS_A_TURN[name]):
+                server = loop.create_server(factory, sock=listener.dup(), backlog=listeners.BACKLOG)
+                self._servers.append(await server)
         if self._drain_until is not None:
             self._drain()
         swept = forgot = loop.time()
@@ -108,6 +116,7 @@ class Worker:
             (service.connections or self._admitting) and loop.time() < self._drain_until
         ):
             self.report()
+            await self._doze_if_quiet()
             due = loop.time() + REPORT_SECONDS
             await asyncio.sleep(REPORT_SECONDS)
             now = loop.time()
@@ -123,17 +132,32 @@ class Worker:
             connection.abort()
         self.report()
 
+    async def _doze_if_quiet(self) -> None:
+        """On a small site, reporting that nothing has happened would cost more than the mail."""
+        service = self._service
+        is_busy = self._stirred.is_set() or service.in_flight or service.at_next_hop
+        if not is_busy and self._drain_until is None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_DOZE_SECONDS):
+                    await self._stirred.wait()
+        self._stirred.clear()
+
     def _measure_load(self, lag: float) -> None:
         """Depth is in milliseconds of waiting, so that it means the same on any machine."""
         waits = [
-            listeners.longest_wait(listener, partial(self._admit, self._factories[name]))
+            listeners.longest_wait(listener, partial(self._admit, name))
             for name, listener in self._sockets.items()
         ]
         waiting = max(waits, default=0) + lag * _STEPS_A_MESSAGE
         self._load = (1000 * waiting + self._service.in_flight, lag)
 
-    def _admit(self, factory: Callable[[], asyncio.Protocol], client: socket.socket) -> None:
+    def _new_protocol(self, listener: str) -> asyncio.Protocol:
+        self._stirred.set()
+        return self._factories[listener]()
+
+    def _admit(self, listener: str, client: socket.socket) -> None:
         async def connect() -> None:
+            factory = partial(self._new_protocol, listener)
             try:
                 await asyncio.get_running_loop().connect_accepted_socket(factory, client)
             except OSError:  # The client has already gone.

@@ -64,8 +64,8 @@ class LoadMonitor:
 
 
 def _followed(smoothed: float, reading: float, elapsed: float) -> float:
-    time_constant = _RISE_SECONDS if reading > smoothed else _FALL_SECONDS
-    return smoothed + (reading - smoothed) * (1 - math.exp(-min(elapsed, 0.1) / time_constant))
+    steps = min(elapsed, 0.1) / _RISE_SECONDS if reading > smoothed else elapsed / _FALL_SECONDS
+    return smoothed + (reading - smoothed) * (1 - math.exp(-steps))
 
 
 def _pressure(depth: float, calm: int, full: int) -> float:

@@ -19,6 +19,7 @@ class Inbox:
         self._transport = transport
         self._buffer = bytearray()
         self._waiter: asyncio.Future[None] | None = None
+        self._new_future = asyncio.get_running_loop().create_future
         self._is_paused = False
         self.has_ended = False
 
@@ -38,11 +39,20 @@ class Inbox:
 
     async def line(self, limit: int) -> bytes:
         """Return a line with its end. Raises EOFError if the peer has gone."""
-        while (end := self._buffer.find(b"\n", 0, limit)) < 0:
-            if len(self._buffer) >= limit:
-                raise LineTooLongError
-            await self._more()
-        return self._take(end + 1)
+        while (line := self.ready_line(limit)) is None:
+            await self.more()
+        return line
+
+    def ready_line(self, limit: int) -> bytes | None:
+        """For callers that await `more` themselves: each coroutine between costs at every wake-up."""
+        buffer = self._buffer
+        if not buffer:
+            return None
+        if end := buffer.find(b"\n", 0, limit) + 1:
+            return self._take(end)
+        if len(buffer) >= limit:
+            raise LineTooLongError
+        return None
 
     async def readuntil(self) -> bytes:
         """Read a version 1 PROXY line, under the name that aiosmtpd's parser calls."""
@@ -50,12 +60,12 @@ class Inbox:
 
     async def read(self, most: int) -> bytes:
         while not self._buffer:
-            await self._more()
+            await self.more()
         return self._take(most)
 
     async def readexactly(self, size: int) -> bytes:
         while len(self._buffer) < size:
-            await self._more()
+            await self.more()
         return self._take(size)
 
     def unread(self, data: bytes) -> None:
@@ -74,14 +84,15 @@ class Inbox:
         del self._buffer[:size]
         return taken
 
-    async def _more(self) -> None:
+    def more(self) -> asyncio.Future[None]:
+        """Return what to await for more bytes. Raises EOFError if the peer has gone."""
         if self.has_ended:
             raise EOFError("the connection was closed")
         if self._is_paused:
             self._is_paused = False
             self._transport.resume_reading()
-        self._waiter = asyncio.get_running_loop().create_future()
-        await self._waiter
+        self._waiter = self._new_future()
+        return self._waiter
 
     def _wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():

@@ -11,7 +11,7 @@ from accfilter.cascade.model import Model
 from accfilter.cascade.search import Floats, exits
 from accfilter.errors import TrainingError
 from accfilter.features import BODY, senders
-from accfilter.features.views import WHOLE_CLIENT
+from accfilter.features.views import NO_NAME, WHOLE_CLIENT, seen_through
 from accfilter.networks import NetworkSet
 from accfilter.training import budgets, folds
 from accfilter.training.categories import TOP_LEVEL, fit_hierarchy
@@ -108,7 +108,11 @@ def fit(corpus: Corpus, recipe: Recipe, progress: Progress = no_progress) -> Mod
             for example in ham_examples
             if example.is_list_mail and example.envelope.client_ip
         ),
-        ham_senders=frozenset(senders.fingerprint(example.envelope) for example in ham_examples),
+        ham_senders=frozenset(
+            senders.fingerprint(seen_through(view, example.envelope))
+            for example in ham_examples
+            for view in (WHOLE_CLIENT, NO_NAME)
+        ),
         levels=levels,
         evidence=evidence,
         report=report,

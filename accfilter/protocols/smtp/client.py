@@ -11,7 +11,7 @@ from accfilter.protocols.smtp.data import stuffed
 
 _MAX_REPLY_LINE = 4096
 _MAX_REPLY_LINES = 200
-_REPLY_LINE = re.compile(rb"[2-5]\d\d(?:([ -])[^\r\n]*)?\r?\n")
+_REPLY_LINE = re.compile(rb"[2-5]\d\d(?:[ -][^\r\n]*)?\r?\n")
 _QUEUE_ID = re.compile(r"queued as (\w+)")
 
 
@@ -107,24 +107,26 @@ class SmtpClient(asyncio.Protocol):
         if len(self._inbox):  # Taking this for the answer could pass on a 250 that nobody gave.
             raise PeerError(f"it spoke out of turn: {(await self.reply()).text!r}")
         self.send("\r\n".join([*preceded_by, line, ""]).encode("utf-8", "surrogateescape"))
-        for _ in preceded_by:
-            await self.reply()
-        return await self.reply()
+        return await self.reply(len(preceded_by))
 
-    async def reply(self) -> Reply:
-        lines: list[bytes] = []
+    async def reply(self, to_drop: int = 0) -> Reply:
+        inbox, text, lines = self._inbox, b"", 0
         self._deadline = self._loop.time() + self._timeout
         if self._timer is None and not self._inbox.has_ended:
             self._check_deadline()
         try:
-            while len(lines) < _MAX_REPLY_LINES:
-                line = await self._inbox.line(_MAX_REPLY_LINE)
-                parsed = _REPLY_LINE.fullmatch(line)
-                if parsed is None:
+            while lines < _MAX_REPLY_LINES:
+                while (line := inbox.ready_line(_MAX_REPLY_LINE)) is None:
+                    await inbox.more()
+                if _REPLY_LINE.fullmatch(line) is None:
                     raise PeerError(f"not an SMTP reply: {line[:80]!r}")
-                lines.append(line.rstrip(b"\r\n"))
-                if parsed[1] != b"-":
-                    return Reply(int(line[:3]), b"\r\n".join(lines).decode("utf-8", "replace"))
+                text, lines = text + line.rstrip(b"\r\n"), lines + 1
+                if line[3:4] == b"-":
+                    text += b"\r\n"
+                elif to_drop:
+                    text, lines, to_drop = b"", 0, to_drop - 1
+                else:
+                    return Reply(int(line[:3]), text.decode("utf-8", "replace"))
         except EOFError:
             silence = f"no reply within {self._timeout:g} s"
             raise PeerError(

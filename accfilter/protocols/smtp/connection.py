@@ -9,7 +9,7 @@ import asyncio
 import re
 import ssl
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import Any, ClassVar, cast
 
 from aiosmtpd.smtp import SMTP
@@ -54,8 +54,8 @@ class SmtpConnection(SMTP):
         self._is_between_commands = False
 
     def __dir__(self) -> list[str]:
-        # aiosmtpd finds its commands by inspecting every attribute, anew for each connection.
-        return [f"smtp_{verb}" for verb in self.commands]
+        # aiosmtpd would inspect every attribute for its commands, anew for each connection.
+        return []
 
     async def greet(self) -> None:
         raise NotImplementedError
@@ -90,6 +90,8 @@ class SmtpConnection(SMTP):
             self.service.connections.remove(self)
             super().connection_lost(error)
             self.release()
+            # These point back at us, and would keep the session until the collector comes.
+            self._client_connected_cb = self._handler_coroutine = None
 
     def close_when_idle(self) -> None:
         if self._is_between_commands and not self.is_mid_message:
@@ -110,11 +112,11 @@ class SmtpConnection(SMTP):
     async def push(self, status: Any) -> None:
         self.complain(status)
 
-    async def from_client(self, read: Callable[[int], Awaitable[bytes]], size: int) -> bytes:
+    async def from_client(self, size: int) -> bytes:
         """Wait for the client. Only this counts as idle time, and any progress restarts it."""
         self._last_heard, self._is_waiting = self.loop.time(), True
         try:
-            return await read(size)
+            return await self.inbox.read(size)
         finally:
             self._is_waiting = False
 
@@ -145,7 +147,14 @@ class SmtpConnection(SMTP):
         try:
             await self.greet()
             while True:
-                await self._serve_command()
+                self._check_before_command()
+                self._last_heard = self.loop.time()
+                self._is_waiting = self._is_between_commands = True
+                while (line := self.inbox.ready_line(MAX_COMMAND_BYTES)) is None:
+                    await self.inbox.more()
+                self._is_waiting = self._is_between_commands = False
+                if step := self._step_for(line.rstrip(b"\r\n")):
+                    await step
         except HangUpError as hang_up:
             self._hang_up(str(hang_up))
         except LineTooLongError:
@@ -156,25 +165,25 @@ class SmtpConnection(SMTP):
             self.service.incident(Incident.INTERNAL_ERROR, traceback.format_exc())
             self._hang_up("421 4.3.0 Internal error, try again later")
 
-    async def _serve_command(self) -> None:
+    def _check_before_command(self) -> None:
         if self.service.is_draining and not self.is_mid_message and not len(self.inbox):
             raise HangUpError("421 4.3.2 Shutting down, try again later")
         if self._stream.get_write_buffer_size() > 1 << 20:
             raise HangUpError
         if self.useless_commands > MAX_USELESS_COMMANDS:
             raise HangUpError("421 4.7.0 Too many commands without any mail")
-        self._is_between_commands = True
-        line = (await self.from_client(self.inbox.line, MAX_COMMAND_BYTES)).rstrip(b"\r\n")
-        self._is_between_commands = False
+
+    def _step_for(self, line: bytes) -> Awaitable[None] | None:
         verb, _, argument = line.decode("utf-8", "surrogateescape").partition(" ")
-        method = self._smtp_methods.get(verb.upper())
+        method = getattr(self, f"smtp_{verb}") if (verb := verb.upper()) in self.commands else None
         self.useless_commands += 1
         if method is None:
             self.complain("502 5.5.2 Command not recognised")
         elif _CONTROL.search(line):  # The next hop might read it as two commands.
             self.complain("501 5.5.2 Control character in the command")
         else:
-            await method(argument.strip())
+            return cast(Awaitable[None], method(argument.strip()))
+        return None
 
     def _softened(self, reply: str) -> str:
         if reply.startswith("5") and not self.may_fail_permanently:

@@ -25,7 +25,7 @@ async def receive(connection: SmtpConnection, spool: Spool) -> str | None:
     """Read to the end of DATA. Return the reply to give if the message could not be kept."""
     decoder, failure = DataDecoder(), None
     while True:
-        received = await connection.from_client(connection.inbox.read, BLOCK_BYTES)
+        received = await connection.from_client(BLOCK_BYTES)
         piece, following = decoder.feed(received)
         is_too_large = spool.size + len(piece) > connection.limits.message_size
         if failure is None and is_too_large and connection.may_fail_permanently:

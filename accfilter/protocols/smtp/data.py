@@ -10,6 +10,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import IO
 
+import numpy as np
+
 from accfilter.engine.stamp import Reserved
 
 BLOCK_BYTES = 64 * 1024
@@ -17,7 +19,7 @@ _GLANCE_BYTES = 16 * 1024
 
 _END = b"\r\n.\r\n"
 _UNFINISHED = re.compile(rb"(?:\r\n|\n|\r)(?:\.\r?)?\Z")
-_BARE_LF = re.compile(rb"(?<!\r)\n")
+_BARE_LF = re.compile(rb"\n(?<!\r\n)")
 _CR_BEFORE_LONE_DOT = re.compile(rb"\r(?=\.(?:[\r\n]|\Z))")
 _STUFFED_DOT = re.compile(rb"\n\.(?=[^\r\n])")
 _FIELD_NAME = re.compile(rb"([!-9;-~]+)[ \t]*:")
@@ -44,14 +46,22 @@ class DataDecoder:
         return self._decoded(data[:cut], b""), None
 
     def _decoded(self, data: bytes, ending: bytes) -> bytes:
-        if data.count(b"\n") != data.count(b"\r\n"):
-            data = _BARE_LF.sub(b"\r\n", data)
-        if b"\r." in data:
-            data = _CR_BEFORE_LONE_DOT.sub(b"\r\n", data)
-        data = _STUFFED_DOT.sub(b"\n", data) + ending
+        if _needs_work(data):
+            data = _CR_BEFORE_LONE_DOT.sub(b"\r\n", _BARE_LF.sub(b"\r\n", data))
+            data = _STUFFED_DOT.sub(b"\n", data)
+        data += ending
         if data and self._to_drop:
             data, self._to_drop = data[self._to_drop :], 0
         return data
+
+
+def _needs_work(data: bytes) -> bool:
+    """Whether a CR or LF stands alone, or a line starts with a dot. Searches would take longer."""
+    codes = np.frombuffer(data, np.uint8)
+    is_cr, is_lf = codes == ord("\r"), codes == ord("\n")
+    if data[:1] == b"\n" or is_cr[:-1].tobytes() != is_lf[1:].tobytes():
+        return True
+    return ord(".") in codes[1:][is_lf[:-1]].tobytes()
 
 
 def stuffed(pieces: Iterator[bytes]) -> Iterator[bytes]:
@@ -77,7 +87,7 @@ def _is_clean(first_line: bytes, message: IO[bytes], removed: Reserved) -> bool:
     """Whether a glance shows a whole header with nothing to remove, which saves going line by line."""
     header, end, _ = (first_line + _peeked(message, _GLANCE_BYTES)).partition(b"\r\n\r\n")
     return bool(end and _FIELD_NAME.match(header)) and not any(
-        map(header.lower().__contains__, removed.names)
+        map(header.lower().count, removed.names)
     )
 
 

@@ -6,7 +6,7 @@ for our own and relay it anywhere.
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 from accfilter.config.settings import Settings
@@ -26,11 +26,19 @@ class Origin(NamedTuple):
     helo: str
 
 
+Key = tuple[Hashable, ...]
+
+
+def key_for(settings: Settings, origin: Origin) -> Key:
+    """Return what two relays must share for one to serve in place of the other."""
+    return settings.relay, settings.handover, settings.limits.relay_seconds, origin
+
+
 class Relay:
     """Any failure raises PeerError and drops the connection; the next transaction dials again."""
 
     def __init__(self, settings: Settings, origin: Origin) -> None:
-        self.key = (settings.relay, settings.handover, settings.limits.relay_seconds, origin)
+        self.key = key_for(settings, origin)
         self._settings = settings
         self._origin = origin
         self._client: SmtpClient | None = None
@@ -66,7 +74,8 @@ class Relay:
         return await self.command(mail_command)
 
     async def command(self, line: str) -> Reply:
-        await self._resume()
+        if self._client is None or not self._client.is_in_step:
+            await self._resume()
         reply = await self._say(line)
         if (
             reply.code >= 500
@@ -74,9 +83,9 @@ class Relay:
         ):
             # The client used an extension because we offered it, which must not bounce its mail.
             reply = await self._say(line := plainer)
-        if reply.code not in ((354,) if line == "DATA" else range(200, 300)) and reply.code < 400:
-            raise self._failure(f"it answered {line[:4]} with {reply.text!r}")
         if reply.code < 400:
+            if not (reply.code == 354 if line == "DATA" else reply.code < 300):
+                raise self._failure(f"it answered {line[:4]} with {reply.text!r}")
             self._accepted.append(line)
             self._is_in_data = reply.code == 354
         return reply
@@ -178,23 +187,27 @@ class IdleRelays:
     """Postfix dials us anew for each message. While it is busy, we need not do the same in turn."""
 
     def __init__(self) -> None:
-        self._expiries: dict[Relay, asyncio.TimerHandle] = {}
+        self._expiries: dict[Relay, float] = {}
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
 
     def put(self, relay: Relay) -> None:
         if relay.is_reusable and len(self._expiries) < _MOST_IDLE:
-            self._expiries[relay] = asyncio.get_running_loop().call_later(
-                _IDLE_SECONDS, self._expire, relay
-            )
+            self._expiries[relay] = self._loop.time() + _IDLE_SECONDS
+            self._timer = self._timer or self._loop.call_later(_IDLE_SECONDS, self._expire)
         else:
             relay.close()
 
-    def instead_of(self, fresh: Relay) -> Relay:
+    def take(self, key: Key) -> Relay | None:
         for relay in self._expiries:
-            if relay.key == fresh.key:
-                self._expiries.pop(relay).cancel()
+            if relay.key == key:
+                del self._expiries[relay]
                 return relay
-        return fresh
+        return None
 
-    def _expire(self, relay: Relay) -> None:
-        del self._expiries[relay]
-        relay.close()
+    def _expire(self) -> None:
+        for relay, expiry in list(self._expiries.items()):
+            if expiry <= self._loop.time():
+                del self._expiries[relay]
+                relay.close()
+        self._timer = self._loop.call_later(_IDLE_SECONDS, self._expire) if self._expiries else None

@@ -22,7 +22,7 @@ from accfilter.protocols.smtp import content, syntax
 from accfilter.protocols.smtp.client import PeerError, Reply
 from accfilter.protocols.smtp.connection import HangUpError, SmtpConnection
 from accfilter.protocols.smtp.data import with_our_fields
-from accfilter.protocols.smtp.relay import IdleRelays, Origin, Relay
+from accfilter.protocols.smtp.relay import IdleRelays, Origin, Relay, key_for
 from accfilter.protocols.smtp.repeats import RecentRefusals
 from accfilter.protocols.spool import Spool
 from accfilter.verdict import Verdict
@@ -147,7 +147,7 @@ class ProxySession(SmtpConnection):
             lines.append("XFORWARD NAME ADDR PORT PROTO HELO IDENT SOURCE")
         if self._may_xclient:
             lines.append("XCLIENT NAME ADDR PORT")
-        self.say("".join(f"250-{line}\r\n" for line in lines[:-1]) + f"250 {lines[-1]}")
+        self.say("250-" + "\r\n250-".join(lines[:-1]) + f"\r\n250 {lines[-1]}")
 
     def _take_helo(self, hostname: str) -> bool:
         if not hostname:
@@ -368,11 +368,12 @@ class ProxySession(SmtpConnection):
         if self._is_front:
             helo = self._helo or f"[{syntax.address_attribute(self._client[0])}]"
             origin = Origin(self._client, self._server, self._transaction.client_name, helo)
-        relay = Relay(self._transaction.judge.settings, origin)
-        if self._relay is None or self._relay.key != relay.key:
+        settings = self._transaction.judge.settings
+        key = key_for(settings, origin)
+        if self._relay is None or self._relay.key != key:
             if self._relay is not None:
                 self._relay.close()
-            self._relay = self._idle.instead_of(relay)
+            self._relay = self._idle.take(key) or Relay(settings, origin)
         return self._relay
 
     def _next_hop_failed(self, error: PeerError) -> Reply:

@@ -14,7 +14,7 @@ TEMPORARILY_UNAVAILABLE = "[TEMPUNAVAIL]"
 
 _PATH = re.compile(r'(?:FROM|TO)\s*:\s*(<(?:"(?:[^"\\]|\\.)*+"|[^>])*+>|\S*)', re.IGNORECASE)
 _HEX_ESCAPE = re.compile(rb"\+([0-9A-Fa-f]{2})")
-_NEEDS_ESCAPE = re.compile(rb"[^!-*,-<>-~]")
+_NEEDS_ESCAPE = re.compile(r"[^!-*,-<>-~]")
 _EXTENSION_OF = {
     **dict.fromkeys(("RET", "ENVID", "NOTIFY", "ORCPT"), "DSN"),
     "BODY": "8BITMIME",
@@ -57,8 +57,10 @@ def parse_attributes(argument: str) -> dict[str, str]:
         name, equals, value = pair.partition("=")
         if not equals:
             raise ValueError("expected NAME=value")
-        decoded = _HEX_ESCAPE.sub(lambda code: bytes([int(code[1], 16)]), value.encode())
-        attributes[name.upper()] = decoded.decode("utf-8", "replace")
+        if "+" in value:
+            decoded = _HEX_ESCAPE.sub(lambda code: bytes([int(code[1], 16)]), value.encode())
+            value = decoded.decode("utf-8", "replace")
+        attributes[name.upper()] = value
     if not attributes:
         raise ValueError("expected NAME=value")
     return attributes
@@ -75,7 +77,7 @@ def attribute_commands(verb: str, attributes: Mapping[str, str]) -> Iterator[str
     """Yield commands that carry the attributes in order, each within SMTP's line limit."""
     command = verb
     for name, value in attributes.items():
-        escaped = _NEEDS_ESCAPE.sub(lambda byte: b"+%02X" % byte[0][0], value.encode()).decode()
+        escaped = _NEEDS_ESCAPE.sub(_escaped, value)
         pair = f" {name}={escaped if 0 < len(escaped) <= 255 else UNAVAILABLE}"
         if len(command) + len(pair) > _MAX_COMMAND:
             yield command
@@ -83,6 +85,10 @@ def attribute_commands(verb: str, attributes: Mapping[str, str]) -> Iterator[str
         command += pair
     if command != verb:
         yield command
+
+
+def _escaped(character: re.Match[str]) -> str:
+    return "+" + character[0].encode().hex("+").upper()
 
 
 def name_attribute(name: str | None) -> str:
