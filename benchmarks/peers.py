@@ -81,8 +81,12 @@ class Bogofilter(Peer):
     name = "bogofilter"
     refuses_from = 0.99
 
+    @property
+    def bulk_command(self):
+        return ["bogofilter", "-C", "-d", self.folder, "-b"]
+
     def _run(self, examples, *flags):
-        command = ["bogofilter", "-C", "-d", self.folder, "-b", *flags]
+        command = [*self.bulk_command, *flags]
         done = subprocess.run(
             command, input=_paths(examples), capture_output=True, text=True, check=False
         )

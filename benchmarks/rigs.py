@@ -1,6 +1,7 @@
 """The set-ups that the load benchmarks drive, and measuring one run of them."""
 
 import contextlib
+import itertools
 import statistics
 import time
 from typing import NamedTuple
@@ -81,9 +82,10 @@ def medians(contenders, runs):
     }
 
 
-def closed(talk, address, scripts, pids, other_pids=(), **options):
-    """Return a contender, warmed up."""
-    generator.closed_loop(talk, address, scripts, 40, sources=options.get("sources"))
+def closed(talk, address, batches, pids, other_pids=(), **options):
+    """Return a contender, warmed up. Each run takes the next batch, so that no cache knows its mail."""
+    generator.closed_loop(talk, address, batches[-1][-40:], 40, sources=options.get("sources"))
+    turns = itertools.cycle(batches)
     return lambda: measure(
-        lambda: generator.closed_loop(talk, address, scripts, **options), pids, other_pids
+        lambda: generator.closed_loop(talk, address, next(turns), **options), pids, other_pids
     )

@@ -2,6 +2,8 @@
 
 import compileall
 import contextlib
+import itertools
+import math
 import os
 import statistics
 import subprocess
@@ -41,8 +43,7 @@ def show(title, results, with_postfix=False):
         (
             *(name, f"{own.cpu:.3f}", f"{own.cpu / yardstick:.3f}", f"{own.rate:,.0f}"),
             *(
-                f"{own.p50:.1f}",
-                f"{own.p99:.1f}",
+                *(f"{ms:.1f}".replace("nan", "") for ms in (own.p50, own.p99)),
                 f"{own.megabytes:.0f}",
                 f"{own.generator_cpu:.2f}",
             ),
@@ -54,44 +55,77 @@ def show(title, results, with_postfix=False):
 
 
 def mixes(given):
-    trec = common.trec_mail(given, common.TREC_TRAINING, common.TREC_CHOSEN_ON)
+    """Return each kind of mail in a batch for every run, or in as many as there is mail for."""
+    trec = common.trec_mail(given, common.TREC_TRAINING, 3 * common.TREC_CHOSEN_ON // 2)
     recent = sorted((given.corpora / "recent").glob("*/*.eml"))
-    return {
-        "TREC mix": [mail for mail, _ in trec[: given.messages]],
-        "ham only": [mail for mail, is_spam in trec if not is_spam][: given.messages],
+    kinds = {
+        "TREC mix": [mail for mail, _ in trec],
+        "ham only": [mail for mail, is_spam in trec if not is_spam],
         "recent mail": [recover(path.read_bytes(), NetworkSet()) for path in recent],
     }
+    size = given.messages
+    return {
+        name: [mails[n * size : (n + 1) * size] for n in range(given.runs)][: len(mails) // size]
+        or [mails]
+        for name, mails in kinds.items()
+    }
+
+
+def scripts_for(batches, script_for, *arguments):
+    return [[script_for(mail, *arguments) for mail in batch] for batch in batches]
+
+
+def bogofilter_on(bogofilter, batches, folder):
+    """It has no server, so it gets its cheapest case: files, in one process, with no protocol."""
+    turns = itertools.cycle(batches)
+
+    def run():
+        batch = next(turns)
+        paths = [folder / str(number) for number in range(len(batch))]
+        for path, mail in zip(paths, batch, strict=True):
+            path.write_bytes(mail.wire_form())
+        (folder / "list").write_text("".join(f"{path}\n" for path in paths))
+        with (folder / "list").open() as listing:
+            started = time.monotonic()
+            cpu, peak = cpu_and_peak(*bogofilter.bulk_command, "-TT", stdin=listing)
+        rate = len(batch) / (time.monotonic() - started)
+        return rigs.Measure(1000 * cpu / len(batch), 0, 0, rate, math.nan, math.nan, peak)
+
+    return run
 
 
 def milters(given):
     training = common.trec_examples(given, 0, common.TREC_TRAINING)
     with contextlib.ExitStack() as stack:
-        rspamd, spamd = (
-            stack.enter_context(kind(given.work)) for kind in (peers.Rspamd, peers.SpamAssassin)
+        rspamd, spamd, bogofilter = (
+            stack.enter_context(kind(given.work))
+            for kind in (peers.Rspamd, peers.SpamAssassin, peers.Bogofilter)
         )
-        for peer in (rspamd, spamd):
+        for peer in (rspamd, spamd, bogofilter):
             peer.train(training)
-        filters = {}
+        folder, filters = stack.enter_context(open_folder()), {}
         for name, every in (("accfilter", False), ("accfilter, all stages", True)):
-            daemon = stack.enter_context(rigs.accfilter(given, milter=True, all_stages=every))
+            # Pinned, or a slow spell could lower the budget and flatter us.
+            daemon = rigs.accfilter(given, milter=True, all_stages=every, budget=1)
+            daemon = stack.enter_context(daemon)
             filters[name] = daemon.address("milter").port, [daemon.process.pid]
         filters["rspamd with Redis"] = rspamd.milter_port, rspamd.pids
         servers = {
             name: stack.enter_context(rigs.postfix(port)) for name, (port, _) in filters.items()
         }
-        for mix, mails in mixes(given).items():
-            requests = [
-                spamd.request(mail.wire_form()) for mail in mails[:: len(mails) // _SPAMD_MESSAGES]
-            ]
-            scripts = list(map(MilterTalk.script_for, mails))
+        for mix, batches in mixes(given).items():
+            samples = [batch[:: len(batch) // _SPAMD_MESSAGES] for batch in batches]
+            requests = scripts_for(samples, lambda mail: spamd.request(mail.wire_form()))
+            scripts = scripts_for(batches, MilterTalk.script_for)
             alone = {
-                "spamd": rigs.closed(RequestTalk, rigs.loopback(spamd.port), requests, spamd.pids)
+                "spamd": rigs.closed(RequestTalk, rigs.loopback(spamd.port), requests, spamd.pids),
+                "bogofilter -b": bogofilter_on(bogofilter, batches, folder),
             } | {
                 name: rigs.closed(MilterTalk, rigs.loopback(port), scripts, pids)
                 for name, (port, pids) in filters.items()
             }
             show(f"{mix}: alone", rigs.medians(alone, given.runs))
-            scripts = list(map(SmtpTalk.script_for, mails))
+            scripts = scripts_for(batches, SmtpTalk.script_for)
             behind = {
                 name: rigs.closed(SmtpTalk, own.address(), scripts, filters[name][1], [own.pid])
                 for name, own in servers.items()
@@ -108,7 +142,7 @@ def bare(stack, kind):
 
 
 def proxy(given):
-    mails = mixes(given)["TREC mix"]
+    batches = mixes(given)["TREC mix"]
     with contextlib.ExitStack() as stack:
         sink = stack.enter_context(rigs.discarding_sink())
         daemon = stack.enter_context(
@@ -116,14 +150,14 @@ def proxy(given):
         )
         (address, pids), scripts = (
             bare(stack, "aiosmtpd"),
-            [SmtpTalk.script_for(m, "XFORWARD") for m in mails],
+            scripts_for(batches, SmtpTalk.script_for, "XFORWARD"),
         )
         contenders = {
             "accfilter": rigs.closed(
                 SmtpTalk, daemon.address("proxy"), scripts, [daemon.process.pid]
             ),
             "stock aiosmtpd": rigs.closed(
-                SmtpTalk, address, [SmtpTalk.script_for(m, None) for m in mails], pids
+                SmtpTalk, address, scripts_for(batches, SmtpTalk.script_for, None), pids
             ),
         }
         show(
@@ -156,7 +190,7 @@ def greeting(given):
             "bare protocol on uvloop": bare(stack, "uvloop"),
             "bare asyncio protocol": bare(stack, "asyncio"),
         }
-        scripts = [b""] * len(refused)
+        scripts = [[b""] * len(refused)]
         contenders = {
             name: rigs.closed(RequestTalk, address, scripts, pids, count=10_000, sources=refused)
             for name, (address, pids) in targets.items()
@@ -175,7 +209,7 @@ def cpu_and_peak(*command, **options):
         while process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 peak = max(peak, peers.megabytes(process.pid))
-            time.sleep(0.2)
+            time.sleep(0.05)
     if process.returncode not in ((0, 1, 2) if command[0] == "bogofilter" else (0,)):
         raise RuntimeError(f"{command} failed")
     return common.children_cpu() - before, peak
@@ -204,7 +238,7 @@ def files(given):
             f"{part.start}:{part.stop}",
             "--all-stages",
         ),
-        "bogofilter -b": ("bogofilter", "-C", "-d", bogofilter.folder, "-b", "-TT"),
+        "bogofilter -b": (*bogofilter.bulk_command, "-TT"),
     }
     seconds = {name: [] for name in commands}
     for _ in range(given.runs):
@@ -244,7 +278,7 @@ def training(given):
 
 
 def steadiness(given):
-    scripts = list(map(MilterTalk.script_for, mixes(given)["TREC mix"]))
+    scripts = [MilterTalk.script_for(mail) for batch in mixes(given)["TREC mix"] for mail in batch]
     common.trec_model(given)
     started = time.monotonic()
     with rigs.accfilter(given, milter=True, budget=1) as daemon:
@@ -260,7 +294,7 @@ def steadiness(given):
             )
         contenders = {
             count: rigs.closed(
-                MilterTalk, address, scripts, [process.pid], count=10_000, connections=count
+                MilterTalk, address, [scripts], [process.pid], count=10_000, connections=count
             )
             for count in (20, 1000)
         }
@@ -324,7 +358,7 @@ def main():
     }
     parser = common.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--messages", type=int, default=1000)
     namespace.enter()
     given = common.parse(parser)

@@ -157,6 +157,12 @@ def test_a_milter_session_from_before_the_overload_reads_in_full_instead(model, 
     assert (verdict.budget, verdict.stage) == (budget, "body")
 
 
+def test_a_known_sender_is_known_without_its_clients_name(site, model):
+    envelope = stored(min((site / "ham" / "business").iterdir()).read_bytes()).envelope
+    assert envelope.client_name
+    assert senders.fingerprint(envelope._replace(client_name=None)) in model.ham_senders
+
+
 def test_only_our_own_backlog_defers_and_only_in_enforce(model, suspect):
     message, budget = suspect
     assert outcome(judge_with(model, Allowance(budget)), message) == ("data", "tag", "early_spam")

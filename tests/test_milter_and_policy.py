@@ -22,7 +22,7 @@ def letters(packets):
 
 def test_it_asks_only_for_what_was_offered(model):
     service = Service(judge_with(model))
-    assert negotiated(service)[1] == (6, 0x131, 0x10A7C0)
+    assert negotiated(service)[1] == (6, 0x131, 0x18A7C0)
     dialogue, options = negotiated(service, codec.options(codec.Options(2, 0x01, 0)))
     assert options == (2, 0x01, 0)
     said = answers(dialogue, turns(with_fields(HAM, b"X-Accfilter: forged"), options))
@@ -33,7 +33,7 @@ def test_it_asks_only_for_what_was_offered(model):
 def test_the_same_answers_byte_by_byte(model):
     dialogue, options = negotiated(Service(judge_with(model)))
     stream = b"".join(turns(HAM, options))
-    assert letters(answers(dialogue, [bytes([byte]) for byte in stream])) == "cccic"
+    assert letters(answers(dialogue, [bytes([byte]) for byte in stream])) == "ccic"
 
 
 def test_the_body_is_skipped_once_decided_and_forgeries_go_from_the_last_up(model):
@@ -48,8 +48,8 @@ def test_an_abort_forgets_only_the_message(model):
     dialogue, options = negotiated(service)
     spam, ham = turns(STOLEN, options), turns(HAM, options)
     abort = codec.packet(codec.ABORT)
-    assert letters(answers(dialogue, [*spam[:-1], abort, abort])) == "ccc"
-    assert letters(answers(dialogue, [*ham[1:], abort, *spam[1:]])) == "ccic" + "ccy"
+    assert letters(answers(dialogue, [*spam[:-1], abort, abort])) == "cc"
+    assert letters(answers(dialogue, [*ham[1:], abort, *spam[1:]])) == "cic" + "cy"
     verdicts = service.judge.around.observer.report.verdicts
     assert [verdict.client_ip for verdict in verdicts] == [stored(STOLEN).envelope.client_ip] * 2
     assert service.spools.in_memory == 0
@@ -75,12 +75,13 @@ def test_a_bug_outside_scoring_follows_the_failure_setting(on_failure, letter, m
 @pytest.mark.parametrize(
     ("settings", "allowance", "expected"),
     [
-        ({}, IDLE, "CMBE"),
+        ({}, IDLE, "CME"),
+        ({"store": {"quarantine_days": 0}}, IDLE, "CMBE"),
         ({}, THRIFTY, "CMRBE"),
         ({}, OVERLOADED, "RE"),
         ({"on_failure": "defer"}, OVERLOADED, "CMRE"),
-        ({"refuse_at": "rcpt"}, IDLE, "RBE"),
-        ({"refuse_at": "rcpt", "dns": {"resolver": "127.0.0.1"}}, IDLE, "MRBE"),
+        ({"refuse_at": "rcpt"}, IDLE, "RE"),
+        ({"refuse_at": "rcpt", "dns": {"resolver": "127.0.0.1"}}, IDLE, "MRE"),
         ({"mode": "tag"}, THRIFTY, "BE"),
         ({"mode": "tag", "recipient_modes": {"example.net": "enforce"}}, IDLE, "RBE"),
         ({"mode": "observe", "on_failure": "defer"}, IDLE, "CMRBE"),
@@ -105,7 +106,9 @@ def test_what_follows_a_look_up_is_answered_after_it(model):
     assert letters(answers(dialogue, [b"".join(turns(HAM, options)[:3])])) == "c"
     dialogue.pending.close()
     dialogue.pending = None
-    assert letters(answers(dialogue, [b""])) == "c"
+    answers(dialogue, [b""])
+    assert dialogue.pending is not None  # For the look-ups after the content.
+    dialogue.pending.close()
 
 
 def test_while_shedding_it_answers_once_and_still_marks_the_message(model):

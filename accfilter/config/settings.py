@@ -24,11 +24,11 @@ class Rules(Section):
 class Load(Section):
     lowest_budget: Share = setting(0.15, "Load never takes the budget below this.")
     calm_depth: Count = setting(
-        40, "Own backlog, in milliseconds of waiting, up to which the budget is full."
+        70, "Own backlog, in milliseconds of waiting, up to which the budget is full."
     )
-    full_depth: Count = setting(70, "Own backlog at which the budget is at its lowest.")
+    full_depth: Count = setting(90, "Own backlog at which the budget is at its lowest.")
     shed_depth: Count = setting(
-        100, "Own backlog from which new mail follows `on_failure` without being scored."
+        110, "Own backlog from which new mail follows `on_failure` without being scored."
     )
     postfix_queue: str | None = setting(
         None,

@@ -24,7 +24,7 @@ _DOZE_SECONDS = 0.5
 _SWEEP_SECONDS = 1.0
 _FORGET_SECONDS = 600
 # A message meets the loop's lag at each of its steps.
-_STEPS_A_MESSAGE = 4
+_STEPS_A_MESSAGE = 3
 # uvloop takes one client from a listener in each turn. Several that come in together take each
 # step together, while its code is in the CPU's caches, and cost a tenth less. But a queue inside
 # the loop is already past the point where we can shed it.

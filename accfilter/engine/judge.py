@@ -64,6 +64,7 @@ class Judge:
         only_observes = model.is_starter and not settings.allow_starter
         self._recipient_modes = {} if only_observes else settings.recipient_modes
         self.may_enforce = Mode.ENFORCE in (self.mode, *self._recipient_modes.values())
+        self.quarantines = self.mode is Mode.ENFORCE and settings.store.quarantine_days > 0
         self.treats_recipients_apart = bool(
             settings.defer_new_senders or settings.deny.recipients or self._recipient_modes
         )

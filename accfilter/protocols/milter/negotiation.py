@@ -44,9 +44,10 @@ NO_TERMS = Terms(0, 0, NEVER_ANSWERED, b"")
 
 def negotiate(offer: bytes, judge: Judge) -> Terms:
     allowance, flags = judge.around.allowance, _FLAGS
-    # Overloaded, we object at RCPT, where deferrals go anyway, and give up skipping bodies.
+    # Overloaded, we object at RCPT, where deferrals go anyway.
     waits = judge.waits_for_recipient or allowance.is_overloaded
-    if allowance.is_overloaded:
+    # Only an answer can skip a body. But at full budget, all mail is either read or quarantined.
+    if allowance.is_overloaded or (judge.quarantines and allowance.budget >= 1):
         flags |= _BODY_UNANSWERED
     if judge.defers_on_failure:
         return _terms(offer, flags)

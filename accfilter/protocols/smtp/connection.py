@@ -9,7 +9,7 @@ import asyncio
 import re
 import ssl
 import traceback
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, ClassVar, cast
 
 from aiosmtpd.smtp import SMTP
@@ -35,7 +35,8 @@ class _NoHooks:
 
 
 class SmtpConnection(SMTP):
-    commands: ClassVar[tuple[str, ...]] = ()
+    verbs: ClassVar[tuple[str, ...]]
+    commands: ClassVar[Mapping[str, Callable[[Any, str], Awaitable[None]]]]
 
     def __init__(self, service: Service) -> None:
         self.service = service
@@ -52,6 +53,9 @@ class SmtpConnection(SMTP):
         self._opened = self._last_heard = self.loop.time()
         self._is_waiting = False
         self._is_between_commands = False
+
+    def __init_subclass__(cls) -> None:
+        cls.commands = {verb: getattr(cls, f"smtp_{verb}") for verb in cls.verbs}
 
     def __dir__(self) -> list[str]:
         # aiosmtpd would inspect every attribute for its commands, anew for each connection.
@@ -76,6 +80,7 @@ class SmtpConnection(SMTP):
         self._stream = cast(asyncio.Transport, transport)
         self.inbox = Inbox(self._stream)
         self.service.connections.add(self)
+        self._client_connected_cb = None  # It would only build streams that we do not read.
         super().connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
@@ -90,8 +95,7 @@ class SmtpConnection(SMTP):
             self.service.connections.remove(self)
             super().connection_lost(error)
             self.release()
-            # These point back at us, and would keep the session until the collector comes.
-            self._client_connected_cb = self._handler_coroutine = None
+            self._handler_coroutine = None  # It points back at us, and would await the collector.
 
     def close_when_idle(self) -> None:
         if self._is_between_commands and not self.is_mid_message:
@@ -175,14 +179,14 @@ class SmtpConnection(SMTP):
 
     def _step_for(self, line: bytes) -> Awaitable[None] | None:
         verb, _, argument = line.decode("utf-8", "surrogateescape").partition(" ")
-        method = getattr(self, f"smtp_{verb}") if (verb := verb.upper()) in self.commands else None
+        method = self.commands.get(verb.upper())
         self.useless_commands += 1
         if method is None:
             self.complain("502 5.5.2 Command not recognised")
         elif _CONTROL.search(line):  # The next hop might read it as two commands.
             self.complain("501 5.5.2 Control character in the command")
         else:
-            return cast(Awaitable[None], method(argument.strip()))
+            return method(self, argument.strip())
         return None
 
     def _softened(self, reply: str) -> str:

@@ -34,7 +34,7 @@ _DECLARED_SIZE = re.compile(r"\sSIZE=(\d{1,20})(?:\s|$)", re.IGNORECASE)
 
 
 class ProxySession(SmtpConnection):
-    commands = (
+    verbs = (
         *("HELO", "EHLO", "MAIL", "RCPT", "DATA", "RSET", "NOOP", "VRFY", "QUIT"),
         *("STARTTLS", "XFORWARD", "XCLIENT"),
     )
