@@ -2,11 +2,8 @@
 
 import compileall
 import contextlib
-import itertools
-import math
 import os
 import statistics
-import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -15,13 +12,12 @@ import psutil
 
 from accfilter import Filter
 from accfilter.demo.show import train_on_made_up_mail
-from accfilter.mail.sources import read_index
 from accfilter.mail.stored import recover
 from accfilter.networks import NetworkSet
 from benchmarks import common, generator, peers, rigs
+from benchmarks.commands import bogofilter_on, files, training
 from benchmarks.generator import MilterTalk, RequestTalk, SmtpTalk
 from testbed import ROOT, namespace
-from testbed.daemon import COMMAND, clean_environment
 from testbed.processes import free_port, open_folder, server
 from testbed.talk import Smtp
 
@@ -75,34 +71,15 @@ def scripts_for(batches, script_for, *arguments):
     return [[script_for(mail, *arguments) for mail in batch] for batch in batches]
 
 
-def bogofilter_on(bogofilter, batches, folder):
-    """It has no server, so it gets its cheapest case: files, in one process, with no protocol."""
-    turns = itertools.cycle(batches)
-
-    def run():
-        batch = next(turns)
-        paths = [folder / str(number) for number in range(len(batch))]
-        for path, mail in zip(paths, batch, strict=True):
-            path.write_bytes(mail.wire_form())
-        (folder / "list").write_text("".join(f"{path}\n" for path in paths))
-        with (folder / "list").open() as listing:
-            started = time.monotonic()
-            cpu, peak = cpu_and_peak(*bogofilter.bulk_command, "-TT", stdin=listing)
-        rate = len(batch) / (time.monotonic() - started)
-        return rigs.Measure(1000 * cpu / len(batch), 0, 0, rate, math.nan, math.nan, peak)
-
-    return run
-
-
 def milters(given):
-    training = common.trec_examples(given, 0, common.TREC_TRAINING)
+    examples = common.trec_examples(given, 0, common.TREC_TRAINING)
     with contextlib.ExitStack() as stack:
         rspamd, spamd, bogofilter = (
             stack.enter_context(kind(given.work))
             for kind in (peers.Rspamd, peers.SpamAssassin, peers.Bogofilter)
         )
         for peer in (rspamd, spamd, bogofilter):
-            peer.train(training)
+            peer.train(examples)
         folder, filters = stack.enter_context(open_folder()), {}
         for name, every in (("accfilter", False), ("accfilter, all stages", True)):
             # Pinned, or a slow spell could lower the budget and flatter us.
@@ -199,82 +176,6 @@ def greeting(given):
             f"Refusal in the greeting, from {len(refused)} addresses",
             rigs.medians(contenders, given.runs),
         )
-
-
-def cpu_and_peak(*command, **options):
-    """Return a command's CPU seconds, and the most megabytes that its process tree held."""
-    before, peak = common.children_cpu(), 0.0
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "env": clean_environment()}
-    with subprocess.Popen(list(map(str, command)), **quiet, **options) as process:
-        while process.poll() is None:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                peak = max(peak, peers.megabytes(process.pid))
-            time.sleep(0.05)
-    if process.returncode not in ((0, 1, 2) if command[0] == "bogofilter" else (0,)):
-        raise RuntimeError(f"{command} failed")
-    return common.children_cpu() - before, peak
-
-
-def files(given):
-    bogofilter = peers.Bogofilter(given.work)
-    bogofilter.train(common.trec_examples(given, 0, common.TREC_TRAINING))
-    part = slice(common.TREC_TRAINING, common.TREC_CHOSEN_ON)
-    listing = given.work / "files"
-    listing.write_text("".join(f"{source.path}\n" for source, _ in read_index(given.index, part)))
-    score = (
-        *COMMAND,
-        "score",
-        "--json",
-        "--model",
-        common.trec_model(given),
-        "--index",
-        given.index,
-    )
-    commands = {
-        "accfilter score": (*score, "--range", f"{part.start}:{part.stop}"),
-        "accfilter score --all-stages": (
-            *score,
-            "--range",
-            f"{part.start}:{part.stop}",
-            "--all-stages",
-        ),
-        "bogofilter -b": (*bogofilter.bulk_command, "-TT"),
-    }
-    seconds = {name: [] for name in commands}
-    for _ in range(given.runs):
-        for name, command in commands.items():
-            with listing.open() as paths:
-                seconds[name].append(cpu_and_peak(*command, stdin=paths)[0])
-    middle = {name: statistics.median(own) for name, own in seconds.items()}
-    rows = [
-        (name, f"{cpu:.2f}", f"{cpu / middle['bogofilter -b']:.2f}") for name, cpu in middle.items()
-    ]
-    common.table("10,000 files, start-up included", ("", "CPU s", "against the last row"), rows)
-
-
-def training(given):
-    train = (
-        *COMMAND,
-        "train",
-        "--index",
-        given.index,
-        "--trusted",
-        common.TREC_RELAYS,
-        "-o",
-        given.work / "m",
-    )
-    rows = [
-        (
-            f"accfilter, {count:,}",
-            *(f"{figure:,.0f}" for figure in cpu_and_peak(*train, "--range", f":{count}")),
-        )
-        for count in (10_000, 20_000, 75_000)
-    ]
-    examples = common.trec_examples(given, 0, common.TREC_TRAINING)
-    for kind in (peers.Bogofilter, peers.Rspamd, peers.SpamAssassin):
-        with kind(given.work) as peer:
-            rows.append((f"{peer.name}, 10,000", f"{peer.train(examples):,.0f}", ""))
-    common.table("Training", ("Filter, messages", "CPU s", "peak MB"), rows)
 
 
 def steadiness(given):
