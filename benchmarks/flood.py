@@ -8,6 +8,7 @@ import signal
 import statistics
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -23,8 +24,17 @@ _HEADER = (
     *("unscored", "no answer", "s until full budget", "falls after the flood"),
 )
 _PERIOD_SECONDS = 0.008
-_CALM_SECONDS, _AFTER_SECONDS = 2, 12
-_POOL = 3000
+_CALM_SECONDS, _AFTER_SECONDS = 2, 10
+# A message that came round again would count as a retry, and be read in full.
+_MIXES = {"90% spam": (10_800, 1200), "90% ham": (600, 5400)}
+
+
+class Flood(NamedTuple):
+    p99: float
+    row: tuple
+    run: generator.Run
+    times: np.ndarray
+    budgets: np.ndarray
 
 
 def _throttle(pid, share, is_over):
@@ -104,7 +114,7 @@ def flooded(given, daemon, talk, address, scripts, saturation, is_adaptive):
         f"{late.max(initial=over) - over:.1f}" * is_adaptive,
         str(_falls(times, budgets, over + 1)) * is_adaptive,
     )
-    return row, (run, times, budgets)
+    return Flood(1000 * np.quantile(run.latencies[during], 0.99), row, run, times, budgets)
 
 
 def _falls(times, budgets, since):
@@ -116,27 +126,33 @@ def _falls(times, budgets, since):
 def compare(given, title, through_postfix):
     talk = SmtpTalk if through_postfix else MilterTalk
     scripts = [talk.script_for(mail) for mail, _ in given.mail]
-    with under_test(given, through_postfix, VARIANTS["all stages"]) as (_, address):
-        saturation = saturating_rate(talk, address, scripts)
-    rows, traces = {}, {}
-    # The machine's speed drifts, so the run that has to keep up comes right after that measurement.
-    for name in reversed(given.variants):
+
+    def flood(name, saturation):
         with under_test(given, through_postfix, VARIANTS[name]) as (daemon, address):
-            rows[name], traces[name] = flooded(
-                given, daemon, talk, address, scripts, saturation, name == "adaptive"
-            )
+            return flooded(given, daemon, talk, address, scripts, saturation, name == "adaptive")
+
+    # The machine's speed drifts, so each adaptive run has the rate measured just before it.
+    runs = []
+    for _ in range(given.runs):
+        with under_test(given, through_postfix, VARIANTS["all stages"]) as (_, address):
+            saturation = saturating_rate(talk, address, scripts)
+        runs.append((saturation, flood("adaptive", saturation)))
+    runs.sort(key=lambda run: run[1].p99)
+    saturation, middle = runs[len(runs) // 2]
+    floods = {name: flood(name, saturation) for name in given.beside} | {"adaptive": middle}
     common.table(
-        f"{title}: {3 * saturation:,.0f} messages a second for {given.seconds} s",
+        f"{title}: {3 * saturation:,.0f} messages a second for {given.seconds} s. "
+        f"The adaptive runs' p99: {', '.join(f'{own.p99:.0f}' for _, own in runs)} ms",
         _HEADER,
-        [(name, *rows[name]) for name in given.variants],
+        [(name, *own.row) for name, own in floods.items()],
     )
-    return {name: traces[name] for name in given.variants}
+    return floods
 
 
-def plot(traces, path):
+def plot(floods, path):
     figure = Figure((7, 4.2), layout="constrained")
     latency, budget = figure.subplots(2, sharex=True)
-    for name, (run, times, budgets) in traces.items():
+    for name, (_, _, run, times, budgets) in floods.items():
         slots, slot = np.unique((run.started * 2).astype(int), return_inverse=True)
         worst = [1000 * np.quantile(run.latencies[slot == n], 0.99) for n in range(len(slots))]
         [line] = latency.semilogy(slots / 2, worst, label=name)
@@ -149,7 +165,7 @@ def plot(traces, path):
 
 def main():
     parser = common.parser(__doc__)
-    parser.add_argument("--seconds", type=int, default=10, help="how long the flood lasts")
+    parser.add_argument("--seconds", type=int, default=5, help="how long the flood lasts")
     parser.add_argument("--share", type=float, default=0.5, help="of the time, for the daemon")
     parser.add_argument(
         "--postfix-share", type=float, default=0.15, help="the same, behind Postfix"
@@ -157,20 +173,22 @@ def main():
     parser.add_argument(
         "--routes", nargs="+", choices=["milter", "postfix"], default=["milter", "postfix"]
     )
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--runs", type=int, default=3, help="adaptive floods; the median is shown")
+    fixed = [name for name, settings in VARIANTS.items() if settings]
+    parser.add_argument("--beside", nargs="*", choices=fixed, default=fixed)
     parser.add_argument("--plot", type=Path, help="draw the first flood into this file")
     namespace.enter()
     given = common.parse(parser)
     common.trec_model(given)
-    pool = common.trec_mail(given, common.TREC_TRAINING, common.TREC_CHOSEN_ON)
+    pool = common.trec_mail(given, common.TREC_TRAINING, 4 * common.TREC_TRAINING)
     ham, spam = ([pair for pair in pool if pair[1] == label] for label in (False, True))
     for route in given.routes:
-        for mix, spam_count in (("90% spam", 2700), ("90% ham", 300)):
-            mixed = spam[:spam_count] + ham[: _POOL - spam_count]
-            given.mail = random.Random(0).sample(mixed, _POOL)
-            traces = compare(given, f"{route}, {mix}", route == "postfix")
+        for mix, (spam_count, ham_count) in _MIXES.items():
+            mixed = spam[:spam_count] + ham[:ham_count]
+            given.mail = random.Random(0).sample(mixed, len(mixed))
+            floods = compare(given, f"{route}, {mix}", route == "postfix")
             if given.plot:
-                plot(traces, given.plot)
+                plot(floods, given.plot)
                 given.plot = None
 
 

@@ -1,6 +1,7 @@
 """A load generator that costs less than what it measures: every byte is prepared beforehand."""
 
 import asyncio
+import gc
 import itertools
 import resource
 import time
@@ -179,7 +180,11 @@ def _drive(feed, talk, address, scripts, sources=None):
 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return uvloop.run(main())
+    gc.disable()  # A pause of the generator's would count as the server's latency.
+    try:
+        return uvloop.run(main())
+    finally:
+        gc.enable()
 
 
 def closed_loop(talk, address, scripts, count=None, connections=20, sources=None):
