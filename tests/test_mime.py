@@ -72,6 +72,8 @@ def test_only_visible_html_is_read():
         ("a<BR>b</Td> <tr><I>c</I>d<TABLE x>e<pre>f", "a b cd ef"),
         ("a<!-- <p> - -- b -->c<!---->d", "acd"),
         ("<STYLE>a</b></STYLE >b<title>c<body>d", "bd"),
+        ("<<b></b>a b <<a href=x>c@d</a>> <<<!-- -->e", "<a b <c@d> <<e"),
+        ("<p title='<b'>a<td <!-->b<div <style>c", "a b c"),
         ("1 < 2, 3 > 2<a href='never closed", "1 < 2, 3 > 2"),
     ],
 )

@@ -11,19 +11,26 @@ import re
 # As in a browser, a tag or a comment that is never closed runs to the end.
 _REST_OF_TAG = r"[^>]*+>?"
 _COMMENT = r"!--[^-]*+(?:-(?!->)[^-]*+)*+(?:-->)?"
-_UNSEEN_ELEMENT = r"(?=[sStT])(?i:(style|script|title)\b[^<]*+(?:<(?!/\1\s*+>|body)[^<]*+)*+)"
-_BREAKING_NAME = r"/?+(?:[bBhH][rR]|[pP]|[dD][iI][vV]|[tT](?i:[dhr]|able)|[lL][iI]|[hH]\d)\b"
-# Inline tags leave no space behind: `vi<b></b>agra` reads as one word.
-_TRACELESS = re.compile(
-    rf"<(?:{_COMMENT}|{_UNSEEN_ELEMENT}|(?!{_BREAKING_NAME})[A-Za-z/!?]{_REST_OF_TAG})", re.ASCII
+_UNSEEN_ELEMENT = "|".join(
+    rf"{name}\b[^<]*+(?:<(?!/{name}\s*+>|body)[^<]*+)*+" for name in ("style", "script", "title")
 )
-_BREAKS = re.compile(rf"<[A-Za-z/]{_REST_OF_TAG}(?:\s*+<[A-Za-z/]{_REST_OF_TAG})*+", re.ASCII)
+_BREAKING_NAME = r"/?+(?:[bBhH][rR]|[pP]|[dD][iI][vV]|[tT](?i:[dhr]|able)|[lL][iI]|[hH]\d)\b"
+# One pass, since what is left after removing some tags can look like another tag.
+_MARKUP = re.compile(
+    rf"<(?:{_BREAKING_NAME}(){_REST_OF_TAG}|{_COMMENT}|(?=[sStT])(?i:{_UNSEEN_ELEMENT})"
+    rf"|[A-Za-z/!?]{_REST_OF_TAG})",
+    re.ASCII,
+)
+# By whether the group took part. Inline tags leave no gap: `vi<b></b>agra` reads as one word.
+_GAPS = {"": " ", None: ""}
 # `html.unescape` raises on a number too long for `int`.
 _LONG_NUMBER = re.compile(r"&#0*+(\d{0,8})\d*")
 
 
 def visible_text(markup: str) -> str:
-    text = _BREAKS.sub(" ", _TRACELESS.sub("", markup))
+    pieces = _MARKUP.split(markup)
+    pieces[1::2] = map(_GAPS.__getitem__, pieces[1::2])
+    text = "".join(pieces)
     if "&" not in text:
         return text
     text = text.replace("&nbsp;", " ")
