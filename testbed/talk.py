@@ -7,6 +7,7 @@ from accfilter.mail.stored import recover
 from accfilter.networks import NetworkSet
 from accfilter.protocols import replay
 from accfilter.protocols.replay.answer import Target
+from accfilter.protocols.smtp.syntax import address_attribute
 from testbed.postfix import RECIPIENT
 
 
@@ -60,7 +61,8 @@ class Smtp:
         """Take on a stored message's client by XCLIENT."""
         self.say("EHLO test.example")
         name = envelope.client_name or "[UNAVAILABLE]"
-        reply = self.say(f"XCLIENT NAME={name} PORT=4321 {more} ADDR={envelope.client_ip}")
+        address = address_attribute(envelope.client_ip)
+        reply = self.say(f"XCLIENT NAME={name} PORT=4321 {more} ADDR={address}")
         return self.say(f"EHLO {envelope.helo}") if reply.startswith("2") else reply
 
     def begin(self, sender="ann@example.org", recipients=(RECIPIENT,)):

@@ -10,7 +10,7 @@ from accfilter.protocols.policy.dialogue import Cases, PolicyDialogue
 from accfilter.protocols.replay import milter as client
 from accfilter.protocols.service import Service
 from tests.dialogue import answers, judge_with, negotiated, turns
-from tests.samples import BOT, BULK, HAM, STOLEN, stored, with_fields
+from tests.samples import BOT, BULK, HAM, HAM_FROM_BOT_NETWORK, STOLEN, stored, with_fields
 
 IDLE, THRIFTY, OVERLOADED = Allowance(), Allowance(0.5), Allowance(0.5, is_overloaded=True)
 _ANSWERING_ALL = codec.options(codec.Options(6, 0x1FF, 0))
@@ -39,7 +39,7 @@ def test_the_same_answers_byte_by_byte(model):
 def test_the_body_is_skipped_once_decided_and_forgeries_go_from_the_last_up(model):
     dialogue, options = negotiated(Service(judge_with(model, mode="tag", hold_spam=True)))
     said = answers(dialogue, turns(with_fields(BOT, b"X-Accfilter: 1\nX-ACCFILTER: 2"), options))
-    assert letters(said) == "smmiiqc"
+    assert letters(said) == "csmmiiqc"
     assert [data[3] for command, data in said if command == codec.CHANGE_FIELD] == [2, 1]
 
 
@@ -82,7 +82,7 @@ def test_a_bug_outside_scoring_follows_the_failure_setting(on_failure, letter, m
         ({"on_failure": "defer"}, OVERLOADED, "CMRE"),
         ({"refuse_at": "rcpt"}, IDLE, "RE"),
         ({"refuse_at": "rcpt", "dns": {"resolver": "127.0.0.1"}}, IDLE, "MRE"),
-        ({"mode": "tag"}, THRIFTY, "BE"),
+        ({"mode": "tag"}, THRIFTY, "MBE"),
         ({"mode": "tag", "recipient_modes": {"example.net": "enforce"}}, IDLE, "RBE"),
         ({"mode": "observe", "on_failure": "defer"}, IDLE, "CMRBE"),
     ],
@@ -93,12 +93,23 @@ def test_it_answers_only_where_it_might_object(settings, allowance, expected, mo
     assert bytes(events).decode() == expected
 
 
-def test_enforcing_by_a_reload_in_mid_session_refuses_at_the_end(model):
-    service = Service(judge_with(model, mode="observe"))
+@pytest.mark.parametrize("before", [{"mode": "observe"}, {"refuse_at": "rcpt"}])
+def test_enforcing_by_a_reload_in_mid_session_refuses_at_the_next_answer(before, model):
+    service = Service(judge_with(model, **before))
     dialogue, options = negotiated(service)
     service.adopt(judge_with(model))
-    assert letters(answers(dialogue, turns(BOT, options))).endswith("y")
+    assert letters(answers(dialogue, turns(BOT, options)[:1])) == "y"
     assert [own.action for own in service.judge.around.observer.report.verdicts] == ["reject"]
+
+
+@pytest.mark.parametrize("mode", ["observe", "enforce"])
+def test_a_new_sender_that_this_session_cannot_defer_is_read_in_full(mode, model):
+    service = Service(judge_with(model, mode=mode))
+    dialogue, options = negotiated(service)
+    service.adopt(judge_with(model, defer_new_senders=True))
+    answers(dialogue, turns(HAM_FROM_BOT_NETWORK, options))
+    [verdict] = service.judge.around.observer.report.verdicts
+    assert (verdict.stage, verdict.action != "reject") == ("body", True)
 
 
 def test_what_follows_a_look_up_is_answered_after_it(model):
@@ -120,6 +131,17 @@ def test_while_shedding_it_answers_once_and_still_marks_the_message(model):
     service.judge.around.allowance = Allowance()
     assert letters(answers(dialogue, turns(BOT, options))) == "y"
     assert len(service.judge.around.observer.report.verdicts) == 2
+
+
+@pytest.mark.parametrize(("seconds", "reason"), [(0.2, "unscored_overload"), (5, "refusal_floor")])
+def test_a_slow_client_is_not_shed_for_a_load_that_has_passed(seconds, reason, model):
+    service = Service(judge_with(model, Allowance(0.15, None, True, True)))
+    around = service.judge.around
+    around.clock = lambda: 1000
+    dialogue, options = negotiated(service)
+    around.clock, around.allowance = lambda: 1000 + seconds, IDLE
+    answers(dialogue, turns(BOT, options))
+    assert [verdict.reason for verdict in around.observer.report.verdicts] == [reason]
 
 
 def ask(dialogue, message, state="RCPT", **more):

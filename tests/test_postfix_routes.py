@@ -1,5 +1,6 @@
 """What each route does inside a working Postfix."""
 
+import signal
 import subprocess
 
 import dkim
@@ -8,7 +9,7 @@ import pytest
 from accfilter.demo import mail
 from testbed.daemon import json_lines
 from testbed.postfix import RECIPIENT
-from testbed.processes import free_port, program, server, wait_until
+from testbed.processes import free_port, is_listening, program, server, wait_until
 from testbed.talk import Smtp, play, play_all
 from tests.samples import BOT, BULK, HAM, PLAIN, STOLEN, stored, with_fields
 
@@ -108,6 +109,21 @@ def test_several_recipients_and_messages_count_once_each(name, route, sink):
         assert client.begin(stored(BULK).envelope.sender, recipients).startswith("550")
     assert [len(delivery.fields("X-Accfilter")) for delivery in sink.wait(2)] == [1, 1]
     assert daemon.metric("verdicts_total") == 3
+
+
+@pytest.mark.parametrize("settings", [{"mode": "observe"}, {}, {"refuse_at": "rcpt"}])
+def test_sigterm_before_data_lets_the_milter_finish(settings, route, sink):
+    daemon, _, address = route("milter", **settings)
+    port = daemon.address("milter").port
+    with Smtp(address) as client:
+        client.become(stored(HAM).envelope)
+        client.say("MAIL FROM:<ann@example.org>")
+        client.say(f"RCPT TO:<{RECIPIENT}>")
+        daemon.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: not is_listening(port))
+        client.say("DATA")
+        assert client.say(PLAIN + b".").startswith("250")
+    assert sink.wait()[0].fields("X-Accfilter")[0].startswith("verdict=accept")
 
 
 @pytest.mark.parametrize("name", ["milter", "policy"])

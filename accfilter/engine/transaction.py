@@ -146,7 +146,8 @@ class Transaction:
 
     def cannot_defer(self) -> None:
         """In place of `recipient`: mail that would be deferred, or be a retry, is read in full."""
-        if self.reading.exit is Exit.SUSPECT and self.judge.mode is Mode.ENFORCE:
+        is_suspect = self.reading.exit is Exit.SUSPECT and self.judge.mode is Mode.ENFORCE
+        if is_suspect or self._reason_to_defer() is Reason.NEW_SENDER:
             self.reading.insist()
 
     def recipient_accepted(self, address: str) -> None:

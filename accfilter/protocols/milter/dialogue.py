@@ -34,6 +34,8 @@ _CONTINUE = codec.packet(codec.CONTINUE)
 _SKIP = codec.packet(codec.SKIP)
 _OFFER_BYTES = 12
 _NO_CLIENT = Client(None)
+# Postfix may hold CONNECT back for as long as its client takes to reach DATA.
+_ALLOWANCE_SECONDS = 1
 
 
 class MilterDialogue(Dialogue):
@@ -42,7 +44,8 @@ class MilterDialogue(Dialogue):
         self._decoder = codec.Decoder()
         self._terms = NO_TERMS
         self._allowance: Allowance | None = None
-        """What the terms were chosen for. The first transaction keeps to it."""
+        """What the terms were chosen for. The first transaction keeps to it, if it comes soon."""
+        self._allowed_until = 0.0
         self._unread: list[codec.Packet] = []
         self._fields: list[bytes] = []
         self._macros: dict[int, bytes] = {}
@@ -105,7 +108,8 @@ class MilterDialogue(Dialogue):
 
     def _negotiate(self, payload: bytes) -> bytes:
         self._terms = negotiate(payload[:_OFFER_BYTES], self._service.judge)
-        self._allowance = self._service.judge.around.allowance
+        around = self._service.judge.around
+        self._allowance, self._allowed_until = around.allowance, around.clock() + _ALLOWANCE_SECONDS
         return self._terms.packet
 
     def _connect(self, payload: bytes) -> bytes | None:
@@ -122,7 +126,9 @@ class MilterDialogue(Dialogue):
             is_queued=bool(macros.get("i")),
             is_answered_late=codec.MAIL in self._terms.silent,
         )
-        self._opening = Transaction(self._service.judge, PROTOCOL, self._client, self._allowance)
+        judge = self._service.judge
+        allowance = self._allowance if judge.around.clock() < self._allowed_until else None
+        self._opening = Transaction(judge, PROTOCOL, self._client, allowance)
         self._allowance = None
         if codec.CONNECT in self._terms.silent:
             self._opening.take_client()

@@ -52,11 +52,14 @@ def negotiate(offer: bytes, judge: Judge) -> Terms:
     if judge.defers_on_failure:
         return _terms(offer, flags)
     may_object = judge.may_enforce and (judge.treats_recipients_apart or not allowance.is_shedding)
+    answers_recipients = may_object and (waits or allowance.budget < 1)
     if waits or not may_object:
         flags |= _CONNECT_UNANSWERED
-        if not judge.looks_up or allowance.is_shedding:
+        # Postfix holds unanswered events back until DATA. Without one answer before that, we could
+        # not tell a message under way from an idle session, and might shut down in its middle.
+        if allowance.is_shedding or (answers_recipients and not judge.looks_up):
             flags |= _MAIL_UNANSWERED
-    if not (may_object and (waits or allowance.budget < 1)):
+    if not answers_recipients:
         flags |= _RCPT_UNANSWERED
     return _terms(offer, flags)
 
