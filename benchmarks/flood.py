@@ -89,7 +89,7 @@ def flooded(given, daemon, talk, address, scripts, saturation, is_adaptive):
     began = time.time()
     # Postfix's listen queue is short, and a client dropped from it would wait for ever.
     run = generator.open_loop(talk, address, scripts, phases, 100 if talk is SmtpTalk else 4000)
-    verdicts = daemon.verdicts(sum(answer.action != "error" for answer in run.answers))
+    verdicts = daemon.verdicts(run.filtered)
     times, budgets = np.array([(own["time"] - began, own["budget"]) for own in verdicts]).T
     over = _CALM_SECONDS + given.seconds
     during = (run.started >= _CALM_SECONDS) & (run.started < over)

@@ -84,7 +84,8 @@ class SmtpTalk(Talk):
     def script_for(mail, handover="XCLIENT"):
         envelope = mail.envelope
         commands = [f"EHLO {envelope.helo or 'unknown'}"]
-        facts = {"NAME": envelope.client_name or "", "ADDR": envelope.client_ip or "127.0.0.2"}
+        address = syntax.address_attribute(envelope.client_ip or "127.0.0.2")
+        facts = {"NAME": envelope.client_name or "", "ADDR": address}
         if handover == "XCLIENT":
             commands[:0] = syntax.attribute_commands(handover, {"DESTPORT": "25", **facts})
         elif handover == "XFORWARD":
@@ -133,6 +134,11 @@ class Run(NamedTuple):
     @property
     def rate(self):
         return len(self.answers) / self.seconds
+
+    @property
+    def filtered(self):
+        """How many messages reached the filter. Postfix itself answers bad syntax with a 50x."""
+        return sum(own.action != "error" and own.text[:2] != "50" for own in self.answers)
 
 
 class _Driver:

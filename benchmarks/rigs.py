@@ -60,6 +60,8 @@ def measure(drive, pids, other_pids=()):
     run = drive()
     if failures := sum(answer.action == "error" for answer in run.answers):
         raise RuntimeError(f"{failures} messages got no answer")
+    if run.filtered < 0.99 * len(run.answers):
+        raise RuntimeError(f"only {run.filtered} of {len(run.answers)} messages reached the filter")
     time.sleep(0.5)  # Logs, histories and queues are written a little later.
     after = [peers.cpu_seconds(*own) for own in (pids, other_pids)]
     spent = [
