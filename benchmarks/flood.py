@@ -57,7 +57,7 @@ def under_test(given, through_postfix, settings):
         )
         address = daemon.address("milter")
         if through_postfix:
-            address = stack.enter_context(rigs.postfix(address.port)).address()
+            address = stack.enter_context(rigs.postfix(address)).address()
             # Unfiltered mail, so that Postfix has started its processes, as on a busy site.
             warming = [SmtpTalk.script_for(mail, None) for mail, _ in given.mail[:600]]
             generator.closed_loop(SmtpTalk, address, warming, connections=60)
@@ -173,7 +173,7 @@ def main():
     parser.add_argument(
         "--routes", nargs="+", choices=["milter", "postfix"], default=["milter", "postfix"]
     )
-    parser.add_argument("--runs", type=int, default=3, help="adaptive floods; the median is shown")
+    parser.add_argument("--runs", type=int, default=5, help="adaptive floods; the median is shown")
     fixed = [name for name, settings in VARIANTS.items() if settings]
     parser.add_argument("--beside", nargs="*", choices=fixed, default=fixed)
     parser.add_argument("--plot", type=Path, help="draw the first flood into this file")

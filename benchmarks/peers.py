@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import TREC_RELAYS, children_cpu
-from testbed.processes import is_listening, program, server, wait_until
+from testbed.processes import is_listening, open_folder, program, server, wait_until
 
 _ALWAYS_NETWORKED = (
     *("rbl", "spf", "dkim", "dmarc", "arc", "asn", "fuzzy_check", "mx_check", "surbl"),
@@ -165,6 +165,8 @@ class Rspamd(Peer):
     milter_port, _controller_port, _redis_port = 11332, 11334, 16379
 
     def __enter__(self):
+        self.milter_socket = self.enter_context(open_folder()) / "milter"
+        listeners = [f"localhost:{self.milter_port}", f"{self.milter_socket} mode=0666"]
         settings = {
             **{f"{module}.conf": "enabled = false;" for module in _ALWAYS_NETWORKED},
             "hfilter.conf": "helo_enabled = false; hostname_enabled = false; from_enabled = false;"
@@ -173,7 +175,8 @@ class Rspamd(Peer):
             "options.inc": 'filters = "chartable,regexp";'
             ' dns { nameserver = ["127.0.0.1"]; timeout = 0.01s; retransmits = 1; }',
             "worker-normal.inc": "enabled = false;",
-            "worker-proxy.inc": 'upstream "local" { default = yes; self_scan = yes; }',
+            "worker-proxy.inc": 'upstream "local" { default = yes; self_scan = yes; }'
+            f" bind_socket = {json.dumps(listeners)};",
         }
         (self.folder / "override.d").mkdir(exist_ok=True)
         for name, text in settings.items():

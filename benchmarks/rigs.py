@@ -30,14 +30,16 @@ def discarding_sink():
         yield port
 
 
-def postfix(milter_port=None):
+def postfix(milter):
     """It throws away what it has queued.
 
     Clients are played by XCLIENT. Postfix would first open a milter session for the generator's own
     address, which no real client costs, so that address is exempt.
     """
     main = "relay_transport = discard\nsmtpd_milter_maps = inline:{127.0.0.1=DISABLE}"
-    return Postfix(free_port(), ["milter.main"] * bool(milter_port), main, milter=milter_port)
+    if milter.port is None:
+        return Postfix(free_port(), main=f"{main}\nsmtpd_milters = {milter}")
+    return Postfix(free_port(), ["milter.main"], main, milter=milter.port)
 
 
 def loopback(port):

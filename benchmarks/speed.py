@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 import psutil
 
 from accfilter import Filter
+from accfilter.addresses import Address
 from accfilter.demo.show import train_on_made_up_mail
 from accfilter.mail.stored import recover
 from accfilter.networks import NetworkSet
@@ -85,11 +86,10 @@ def milters(given):
             # Pinned, or a slow spell could lower the budget and flatter us.
             daemon = rigs.accfilter(given, milter=True, all_stages=every, budget=1)
             daemon = stack.enter_context(daemon)
-            filters[name] = daemon.address("milter").port, [daemon.process.pid]
-        filters["rspamd with Redis"] = rspamd.milter_port, rspamd.pids
-        servers = {
-            name: stack.enter_context(rigs.postfix(port)) for name, (port, _) in filters.items()
-        }
+            filters[name] = daemon.address("milter"), [daemon.process.pid]
+        filters["rspamd with Redis"] = rigs.loopback(rspamd.milter_port), rspamd.pids
+        floor = {"a Python milter that only answers": bare(stack, "milter")}
+        by_tcp = behind_postfix(stack, floor | filters)
         for mix, batches in mixes(given).items():
             samples = [batch[:: len(batch) // _SPAMD_MESSAGES] for batch in batches]
             requests = scripts_for(samples, lambda mail: spamd.request(mail.wire_form()))
@@ -98,16 +98,41 @@ def milters(given):
                 "spamd": rigs.closed(RequestTalk, rigs.loopback(spamd.port), requests, spamd.pids),
                 "bogofilter -b": bogofilter_on(bogofilter, batches, folder),
             } | {
-                name: rigs.closed(MilterTalk, rigs.loopback(port), scripts, pids)
-                for name, (port, pids) in filters.items()
+                name: rigs.closed(MilterTalk, address, scripts, pids)
+                for name, (address, pids) in filters.items()
             }
             show(f"{mix}: alone", rigs.medians(alone, given.runs))
-            scripts = scripts_for(batches, SmtpTalk.script_for)
-            behind = {
-                name: rigs.closed(SmtpTalk, own.address(), scripts, filters[name][1], [own.pid])
-                for name, own in servers.items()
-            }
-            show(f"{mix}: behind Postfix", rigs.medians(behind, given.runs), with_postfix=True)
+            results = rigs.medians(by_tcp(batches), given.runs)
+            show(f"{mix}: behind Postfix", results, with_postfix=True)
+
+
+def sockets(given):
+    with contextlib.ExitStack() as stack:
+        rspamd = stack.enter_context(peers.Rspamd(given.work))
+        rspamd.train(common.trec_examples(given, 0, common.TREC_TRAINING))
+        address = Address(str(stack.enter_context(open_folder()) / "milter"))
+        daemon = rigs.accfilter(given, milter=str(address), socket_mode="0666", budget=1)
+        filters = {
+            "accfilter": (address, [stack.enter_context(daemon).process.pid]),
+            "rspamd with Redis": (Address(str(rspamd.milter_socket)), rspamd.pids),
+        }
+        contenders = behind_postfix(stack, filters)(mixes(given)["TREC mix"])
+        results = rigs.medians(contenders, given.runs)
+        show("TREC mix: behind Postfix, by unix socket", results, with_postfix=True)
+
+
+def behind_postfix(stack, filters):
+    """Start a Postfix for each filter. Return a function from batches of mail to contenders."""
+    servers = {name: stack.enter_context(rigs.postfix(own[0])) for name, own in filters.items()}
+
+    def contenders(batches):
+        scripts = scripts_for(batches, SmtpTalk.script_for)
+        return {
+            name: rigs.closed(SmtpTalk, own.address(), scripts, filters[name][1], [own.pid])
+            for name, own in servers.items()
+        }
+
+    return contenders
 
 
 def bare(stack, kind):
@@ -254,12 +279,11 @@ def hold_ups(given, mail):
 
 
 def main():
-    parts = {
-        part.__name__: part for part in (milters, proxy, greeting, files, steadiness, training)
-    }
+    every = (milters, sockets, proxy, greeting, files, steadiness, training)
+    parts = {part.__name__: part for part in every}
     parser = common.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=9)
     parser.add_argument("--messages", type=int, default=1000)
     namespace.enter()
     given = common.parse(parser)
