@@ -24,9 +24,9 @@ class Rules(Section):
 class Load(Section):
     lowest_budget: Share = setting(0.15, "Load never takes the budget below this.")
     calm_depth: Count = setting(
-        70, "Own backlog, in milliseconds of waiting, up to which the budget is full."
+        40, "Own backlog, in milliseconds of waiting, up to which the budget is full."
     )
-    full_depth: Count = setting(90, "Own backlog at which the budget is at its lowest.")
+    full_depth: Count = setting(60, "Own backlog at which the budget is at its lowest.")
     shed_depth: Count = setting(
         110, "Own backlog from which new mail follows `on_failure` without being scored."
     )
