@@ -189,3 +189,22 @@ def test_explain_accounts_for_the_whole_margin(model, model_path):
     assert re.search(
         r'-\d\.\d\d  the word "\w+', run("explain", "--model", model_path, "-", input=HAM).stdout
     )
+
+
+@pytest.mark.parametrize(
+    ("more", "ham", "spam"),
+    [
+        ({"categories": [("personal", "ham/inner/a.eml")]}, 2, 0),
+        ({"spam": ["ham/inner/a.eml"]}, 1, 1),
+        ({"spam": ["link/inner"]}, 1, 1),
+        ({"ham": ["ham", "ham/inner", "link", "./ham/b.eml"]}, 2, 0),
+    ],
+)
+def test_a_message_counts_once_however_it_is_reached(more, ham, spam, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ham/inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("ham")
+    for name in ("inner/a.eml", "b.eml"):
+        (tmp_path / "ham" / name).write_bytes(b"From a@b.example Mon Jan  1 00:00:00 2024\n" + HAM)
+    found = gather(Mailboxes(**{"ham": ["ham"], **more})).examples
+    assert [example.is_spam for example in found] == [False] * ham + [True] * spam

@@ -89,18 +89,21 @@ def gather(mailboxes: Mailboxes, progress: Progress = no_progress) -> Corpus:
 
 
 def find(finder: Finder, mailboxes: Mailboxes) -> list[Labelled]:
-    labelled = []
+    _real_folder.cache_clear()  # A link may have been moved since the last search.
+    labelled: list[Labelled] = []
     if mailboxes.index is not None:
         entries = read_index(mailboxes.index, mailboxes.index_range)
         labelled += [Labelled(source, is_spam) for source, is_spam in entries]
     both = set(map(os.path.realpath, mailboxes.ham)) & set(map(os.path.realpath, mailboxes.spam))
     for is_spam, paths in ((False, mailboxes.ham), (True, mailboxes.spam)):
+        distinct: dict[object, Labelled] = {}
         for path in dict.fromkeys(paths):
-            is_whole_account = os.path.realpath(path) in both
-            labelled += (
-                Labelled(found, is_spam, is_whole_account, user=mailboxes.users.get(path, ""))
-                for found in finder.find(path)
-            )
+            is_whole_account, user = os.path.realpath(path) in both, mailboxes.users.get(path, "")
+            for found in finder.find(path):
+                # Paths may overlap. But naming a folder, such as Trash, can change its role.
+                key = _place(found), found.role, is_whole_account
+                distinct.setdefault(key, Labelled(found, is_spam, is_whole_account, user=user))
+        labelled += distinct.values()
     labelled = _with_categories(finder, labelled, mailboxes.categories)
     # A spam folder may lie inside a ham folder under a name that we do not know.
     spam_places = {
@@ -157,8 +160,15 @@ def read(labelled: list[Labelled], mailboxes: Mailboxes, progress: Progress) -> 
 _OTHER_CLASS = "read as the other class"
 
 
-def _place(source: Source) -> tuple[str, tuple[int, int] | None]:
-    return (source.name if "://" in source.name else os.path.abspath(source.path)), source.span
+_real_folder = functools.lru_cache(maxsize=256)(os.path.realpath)
+
+
+def _place(source: Source) -> tuple[str, str, int]:
+    """Identify a message by whatever path it was found, and whether or not as an mbox of one."""
+    if "://" in source.name:
+        return "", source.name, 0
+    folder, name = os.path.split(os.path.abspath(source.path))
+    return _real_folder(folder), name, source.span[0] if source.span else 0
 
 
 def _unwanted(item: Labelled, role: Role) -> str | None:
