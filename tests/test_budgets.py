@@ -217,8 +217,8 @@ def test_a_real_postfix_queue_moves_the_budget(source, serve, postfix, sink):
     daemon.start(env={"MAIL_CONFIG": str(server.etc)})
     wait_until(lambda: daemon.metric("postfix_queue") == 0)
     play_all("smtp", server.address("plain"), [HAM] * 40)
-    wait_until(lambda: daemon.metric("budget") < 0.2)
-    assert (daemon.metric("postfix_queue"), daemon.metric("overloaded")) == (40, 0)
+    wait_until(lambda: daemon.metric("postfix_queue") == 40 and daemon.metric("budget") < 0.2)
+    assert daemon.metric("overloaded") == 0
     server.command("postsuper", "-d", "ALL")
     wait_until(lambda: daemon.metric("budget") == 1)
 
