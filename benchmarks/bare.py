@@ -1,13 +1,10 @@
 """Servers that do nothing, to compare with: `python -m benchmarks.bare KIND PORT`."""
 
 import asyncio
-import socket
 import sys
 
 import uvloop
 from aiosmtpd.smtp import SMTP
-
-from accfilter.protocols.milter import codec
 
 
 class Refusing(asyncio.Protocol):
@@ -16,42 +13,17 @@ class Refusing(asyncio.Protocol):
         transport.close()
 
 
-class Answering(asyncio.Protocol):
-    """A milter that accepts everything, in as many round trips as accfilter takes for ham."""
-
-    _UNSENT = (codec.DATA, codec.END_OF_HEADERS, codec.UNKNOWN)
-    _UNANSWERED = (codec.HELO, codec.RCPT, codec.HEADER, codec.BODY)
-    _FLAGS = sum(map(codec.NOT_SENT.get, _UNSENT)) + sum(map(codec.NOT_ANSWERED.get, _UNANSWERED))
-    _TERMS = codec.options(
-        codec.Options(codec.VERSION, codec.MAY_CHOOSE_MACROS, _FLAGS),
-        dict.fromkeys(codec.MACRO_STAGES, "{none}"),
-    )
-
-    def connection_made(self, transport):
-        self._transport, self._decoder = transport, codec.Decoder()
-
-    def data_received(self, data):
-        for command, _ in self._decoder.packets(data):
-            if command == codec.OPTIONS:
-                self._transport.write(self._TERMS)
-            elif command in (codec.CONNECT, codec.MAIL, codec.END):
-                self._transport.write(codec.packet(codec.CONTINUE))
-            elif command == codec.RCPT:  # Or Postfix would wait 40 ms for TCP's acknowledgement.
-                connection = self._transport.get_extra_info("socket")
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
-
-
 class Discarding:
     async def handle_DATA(self, server, session, envelope):
         return "250 OK"
 
 
-KINDS = {
-    "asyncio": (asyncio.run, Refusing),
-    "uvloop": (uvloop.run, Refusing),
-    "milter": (uvloop.run, Answering),
-    "aiosmtpd": (asyncio.run, lambda: SMTP(Discarding(), hostname="bare")),
-}
+def protocol_for(kind):
+    if kind == "milter":
+        from benchmarks.bare_milter import Answering  # noqa: PLC0415 - Only this kind may load it.
+
+        return Answering
+    return (lambda: SMTP(Discarding(), hostname="bare")) if kind == "aiosmtpd" else Refusing
 
 
 async def serve(factory, port):
@@ -62,5 +34,5 @@ async def serve(factory, port):
 
 
 if __name__ == "__main__":
-    run, protocol = KINDS[sys.argv[1]]
-    run(serve(protocol, int(sys.argv[2])))
+    run = uvloop.run if sys.argv[1] in ("uvloop", "milter") else asyncio.run
+    run(serve(protocol_for(sys.argv[1]), int(sys.argv[2])))
