@@ -108,11 +108,15 @@ def sink(stack):
 
 @pytest.fixture
 def serve(stack, tmp_path, model_path):
-    """Start a daemon, by default enforcing the made-up site's model."""
+    """Start a daemon, by default enforcing the made-up site's model.
+
+    The budget is pinned, or verdicts would depend on how busy the machine is. A test of the load
+    monitor passes `budget=None`.
+    """
     numbers, started = itertools.count(), []
 
     def start(**settings):
-        settings = {"model": model_path, "mode": "enforce", **settings}
+        settings = {"model": model_path, "mode": "enforce", "budget": 1, **settings}
         started.append(stack.enter_context(Daemon(tmp_path / f"d{next(numbers)}", **settings)))
         return started[-1]
 

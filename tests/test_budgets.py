@@ -211,6 +211,7 @@ def test_a_real_postfix_queue_moves_the_budget(source, serve, postfix, sink):
     queue = server.queue if source == "directory" else source
     daemon = serve(
         milter=True,
+        budget=None,
         load={"postfix_queue": queue, "calm_queue": 5, "full_queue": 30, "queue_poll_seconds": 0.1},
     )
     daemon.stop()
@@ -224,14 +225,14 @@ def test_a_real_postfix_queue_moves_the_budget(source, serve, postfix, sink):
 
 
 def test_an_unreadable_queue_is_unknown_and_explained(serve, tmp_path):
-    daemon = serve(milter=True, load={"postfix_queue": tmp_path / "absent"})
+    daemon = serve(milter=True, budget=None, load={"postfix_queue": tmp_path / "absent"})
     wait_until(lambda: "postconf -h queue_directory" in daemon.log())
     assert math.isnan(daemon.metric("postfix_queue"))
     assert daemon.metric("budget") == 1
 
 
 def test_a_thousand_idle_connections_are_no_load(serve, sink, stack):
-    daemon = serve(proxy=True, relay=sink.address, mode="observe")
+    daemon = serve(proxy=True, relay=sink.address, mode="observe", budget=None)
     clients = [stack.enter_context(Smtp(daemon.address("proxy"))) for _ in range(1000)]
     wait_until(lambda: daemon.metric("connections") == 1000 and daemon.metric("depth") < 5)
     assert clients[0].send(PLAIN, recipients=[RECIPIENT]).startswith("250")

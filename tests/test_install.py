@@ -58,7 +58,9 @@ def test_an_installed_copy_trains_serves_and_demos(source, site, tmp_path, need)
     assert call(command, "--version") == f"accfilter {accfilter.__version__}\n"
     assert call(command, "score", next((site / "spam").iterdir())).split()[1] in ("headers", "body")
     call(command, "train", "--ham", site / "ham", "--spam", site / "spam", "-o", "own.model")
-    daemon = Daemon(tmp_path / "daemon", model=tmp_path / "own.model", mode="enforce", milter=True)
+    daemon = Daemon(
+        tmp_path / "daemon", model=tmp_path / "own.model", mode="enforce", milter=True, budget=1
+    )
     daemon.start(command=[command], cwd=tmp_path)
     try:
         assert play("milter", daemon.address("milter"), BOT).action == "reject"

@@ -74,6 +74,8 @@ async def _perform(folder: Path, say: Say) -> None:
     settings = {
         "model": _MODEL,
         "mode": "enforce",
+        # The scenes are to play alike on a busy machine.
+        "budget": 1,
         "proxy": "127.0.0.1:0",
         "relay": f"127.0.0.1:{server.sockets[0].getsockname()[1]}",
         "placement": "front",
