@@ -3,8 +3,10 @@
 import itertools
 import json
 import math
+import time
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -237,6 +239,20 @@ def test_a_thousand_idle_connections_are_no_load(serve, sink, stack):
     wait_until(lambda: daemon.metric("connections") == 1000 and daemon.metric("depth") < 5)
     assert clients[0].send(PLAIN, recipients=[RECIPIENT]).startswith("250")
     assert daemon.verdicts()[0]["budget"] == 1
+
+
+def test_waking_late_with_no_mail_to_do_is_no_load(serve):
+    daemon = serve(milter=True, budget=None)
+    supervisor = psutil.Process(daemon.process.pid)
+    processes = [supervisor, *supervisor.children()]
+    for _ in range(7):
+        for process in processes:
+            process.suspend()
+        time.sleep(0.6)
+        for process in processes:
+            process.resume()
+        time.sleep(0.02)
+    assert daemon.metric("budget") == 1
 
 
 def test_a_pinned_budget(serve, model):

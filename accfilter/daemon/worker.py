@@ -132,11 +132,12 @@ class Worker:
             connection.abort()
         self.report()
 
+    def _is_busy(self) -> bool:
+        return bool(self._stirred.is_set() or self._service.in_flight or self._service.at_next_hop)
+
     async def _doze_if_quiet(self) -> None:
         """On a small site, reporting that nothing has happened would cost more than the mail."""
-        service = self._service
-        is_busy = self._stirred.is_set() or service.in_flight or service.at_next_hop
-        if not is_busy and self._drain_until is None:
+        if not self._is_busy() and self._drain_until is None:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_DOZE_SECONDS):
                     await self._stirred.wait()
@@ -148,7 +149,8 @@ class Worker:
             listeners.longest_wait(listener, partial(self._admit, name))
             for name, listener in self._sockets.items()
         ]
-        waiting = max(waits, default=0) + lag * _STEPS_A_MESSAGE
+        # Waking late with nothing to do keeps no mail waiting.
+        waiting = max(waits, default=0) + (lag * _STEPS_A_MESSAGE if self._is_busy() else 0)
         self._load = (1000 * waiting + self._service.in_flight, lag)
 
     def _new_protocol(self, listener: str) -> asyncio.Protocol:
