@@ -116,11 +116,11 @@ class Worker:
             (service.connections or self._admitting) and loop.time() < self._drain_until
         ):
             self.report()
-            await self._doze_if_quiet()
+            is_idle = await self._doze_if_quiet()
             due = loop.time() + REPORT_SECONDS
             await asyncio.sleep(REPORT_SECONDS)
             now = loop.time()
-            self._measure_load(max(now - due, 0.0))
+            self._measure_load(max(now - due, 0.0), is_idle and not self._stirred.is_set())
             if now - swept > _SWEEP_SECONDS:
                 swept = now
                 for connection in list(service.connections):
@@ -132,25 +132,30 @@ class Worker:
             connection.abort()
         self.report()
 
-    def _is_busy(self) -> bool:
-        return bool(self._stirred.is_set() or self._service.in_flight or self._service.at_next_hop)
+    async def _doze_if_quiet(self) -> bool:
+        """Return whether a whole doze passed undisturbed.
 
-    async def _doze_if_quiet(self) -> None:
-        """On a small site, reporting that nothing has happened would cost more than the mail."""
-        if not self._is_busy() and self._drain_until is None:
+        On a small site, reporting that nothing has happened would cost more than the mail.
+        """
+        service, is_idle = self._service, False
+        is_busy = self._stirred.is_set() or service.in_flight or service.at_next_hop
+        if not is_busy and self._drain_until is None:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_DOZE_SECONDS):
                     await self._stirred.wait()
+            is_idle = not self._stirred.is_set()
         self._stirred.clear()
+        return is_idle
 
-    def _measure_load(self, lag: float) -> None:
+    def _measure_load(self, lag: float, is_idle: bool) -> None:
         """Depth is in milliseconds of waiting, so that it means the same on any machine."""
         waits = [
             listeners.longest_wait(listener, partial(self._admit, name))
             for name, listener in self._sockets.items()
         ]
-        # Waking late with nothing to do keeps no mail waiting.
-        waiting = max(waits, default=0) + (lag * _STEPS_A_MESSAGE if self._is_busy() else 0)
+        # Waking late with nothing to do keeps no mail waiting. One quiet report does not show that:
+        # a flood begins with such gaps too, and the budget would fall too late.
+        waiting = max(waits, default=0) + (0 if is_idle else lag * _STEPS_A_MESSAGE)
         self._load = (1000 * waiting + self._service.in_flight, lag)
 
     def _new_protocol(self, listener: str) -> asyncio.Protocol:
