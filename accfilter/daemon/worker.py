@@ -181,7 +181,7 @@ class Worker:
                 self._runtime.marks.forget_expired(self._runtime.clock())
         for connection in list(service.connections):
             connection.abort()
-        service.opener.close()
+        service.close()
         self.report()
 
     async def _sleep_while_idle(self) -> bool:

@@ -10,15 +10,17 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
 from accfilter.common.errors import AccfilterError
 from accfilter.corpus.stored import bare_message
-from accfilter.files import WITH_LINKS, WITHOUT_LINKS
+from accfilter.files import IDLE_SECONDS, LENGTH_BYTES, WITH_LINKS, WITHOUT_LINKS
 from accfilter.files.blocks import Source, blocks_of
 from accfilter.message.file_parts import FileScanner
 from accfilter.message.file_report import (
@@ -38,12 +40,31 @@ _COMMAND = (sys.executable, "-P", "-m", "accfilter.files.opener")
 _PASSED_ON = ("LD_LIBRARY_PATH", "LIBARCHIVE", "PYTHONHOME")
 _START_SECONDS = 20
 _MAX_ANSWER_BYTES = 8 << 20
+_DONE = b'\n["done"]\n'
+_LIMITS_OF_A_CHILD = frozenset({Cause.CRASHED, Cause.PAST_LIMITS})
 _MOST_HASHED_BYTES = 512 * 1024
 _MOST_REMEMBERED = 4096
+# A fork costs several times what a usual file does, so on a busy site a child that has found nothing
+# amiss takes further messages. It is not kept for long, in case a file has taken it over.
+_REUSE_SECONDS = IDLE_SECONDS / 2
+_MOST_BUSY_SECONDS = MAX_CPU_SECONDS / 10
 
 
 class OpenerError(AccfilterError):
     """The files were not opened, through no fault of the message's. It should be deferred."""
+
+
+@dataclass
+class _Child:
+    connection: socket.socket
+    born: float
+    pid: int = 0
+    busy_seconds: float = 0
+
+    @property
+    def is_fit(self) -> bool:
+        is_young = time.monotonic() - self.born < _REUSE_SECONDS
+        return is_young and self.busy_seconds < _MOST_BUSY_SECONDS
 
 
 def _had_its_chance(pid: int) -> bool:
@@ -98,6 +119,7 @@ class Opener:
         self._command = command
         self._blocking = threading.Lock()
         self._images_without_links: OrderedDict[bytes, None] = OrderedDict()
+        self._idle: dict[bytes, list[_Child]] = {WITH_LINKS: [], WITHOUT_LINKS: []}
         self._control: socket.socket | None = None
         self.process: subprocess.Popen[bytes] | None = None
 
@@ -108,6 +130,9 @@ class Opener:
         self.close()
 
     def close(self) -> None:
+        for idle in self._idle.values():
+            while idle:
+                idle.pop().connection.close()
         if self._control is not None:
             self._control.close()
         if self.process is not None:
@@ -188,33 +213,55 @@ class Opener:
         return ours
 
     async def _ask(self, message: Source, wanted: bytes) -> list[bytes]:
-        with self._connect(wanted) as connection:
-            return await self._converse(connection, message)
+        """A crash or a limit in a used child may be an earlier message's doing, so it is not believed."""
+        idle = self._idle[wanted]
+        while idle and not idle[-1].is_fit:
+            idle.pop().connection.close()
+        if idle:
+            with contextlib.suppress(OSError, OpenerError):
+                lines = await self._lines_from(idle.pop(), message, idle)
+                if _LIMITS_OF_A_CHILD.isdisjoint(risky.cause for risky in _report_of(lines).risky):
+                    return lines
+        return await self._lines_from(_Child(self._connect(wanted), time.monotonic()), message, idle)
 
-    async def _converse(self, connection: socket.socket, message: Source) -> list[bytes]:
-        loop, answer = asyncio.get_running_loop(), bytearray()
+    async def _lines_from(self, child: _Child, message: Source, idle: list[_Child]) -> list[bytes]:
+        with contextlib.ExitStack() as unless_kept:
+            unless_kept.enter_context(child.connection)
+            lines = await self._converse(child, message)
+            report = _report_of(lines)
+            if child.is_fit and not (report.programs or report.risky):
+                unless_kept.pop_all()
+                idle.append(child)
+        return lines
+
+    async def _converse(self, child: _Child, message: Source) -> list[bytes]:
+        loop, connection, answer = asyncio.get_running_loop(), child.connection, bytearray()
 
         async def hear() -> bool:
             answer.extend(more := await loop.sock_recv(connection, 1 << 16))
             return bool(more)
 
-        async with asyncio.timeout(_START_SECONDS):
+        size = len(message) if isinstance(message, bytes) else message.seek(0, os.SEEK_END)
+        async with asyncio.timeout(self._seconds if child.pid else _START_SECONDS):
+            await loop.sock_sendall(connection, size.to_bytes(LENGTH_BYTES))
             async for block in blocks_of(message):
                 await loop.sock_sendall(connection, block)
-            connection.shutdown(socket.SHUT_WR)
             while b"\n" not in answer:
                 if not await hear():
                     raise OpenerError("the process that opens files did not start; see its log")
-        pid, has_ended = int(json.loads(answer.partition(b"\n")[0])[1]), False
+        # Only before it has parsed anything can a child be believed about whom to kill.
+        child.pid = child.pid or int(json.loads(answer.partition(b"\n")[0])[1])
+        began, has_ended = time.monotonic(), answer.endswith(_DONE)
         try:
             async with asyncio.timeout(self._seconds):
                 while not has_ended and len(answer) < _MAX_ANSWER_BYTES:
-                    has_ended = not await hear() or answer.endswith(b'\n["done"]\n')
+                    has_ended = not await hear() or answer.endswith(_DONE)
         except TimeoutError:
-            if not _had_its_chance(pid):
+            if not _had_its_chance(child.pid):
                 raise OpenerError("the host is too busy to open files in time") from None
         finally:
+            child.busy_seconds += time.monotonic() - began
             if not has_ended:
                 with contextlib.suppress(OSError):
-                    os.kill(pid, signal.SIGKILL)
+                    os.kill(child.pid, signal.SIGKILL)
         return bytes(answer).splitlines()

@@ -1,7 +1,7 @@
 """The process that opens files. Its standard input is a socket, over which it is sent connections.
 
-It loads the parsers once, and forks for each connection, so that no message can touch another. The
-child locks itself in, reads a message, and writes a line of JSON for each finding.
+It loads the parsers once, and forks for each connection. The child locks itself in, and then reads
+messages and writes a line of JSON for each finding.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ import socket
 import warnings
 from typing import TYPE_CHECKING
 
-from accfilter.files import WITH_LINKS
+from accfilter.files import IDLE_SECONDS, LENGTH_BYTES, WITH_LINKS
 from accfilter.files.search import Search
 from accfilter.message.decoding import decode_unlabelled
 from accfilter.message.file_report import MAX_CPU_SECONDS, MAX_MEMORY_BYTES, WHOLE_MESSAGE, Cause
@@ -65,16 +65,20 @@ def _answer(connection: socket.socket, links: "LinkReader | None") -> None:
 
     lock_in(connection)
     stream = connection.makefile("rb")
-    message = stream.read(MAX_MESSAGE_BYTES)
-    is_cut = False
-    while stream.read(1 << 20):
-        is_cut = True
-    # Until this line nothing has been parsed, so a failure before it is not the message's.
-    tell("begun", str(os.getpid()))
-    if is_cut:
-        tell("risky", WHOLE_MESSAGE, Cause.PAST_LIMITS)
-    Search(tell, links).run(message)
-    tell("done")
+    while length := stream.read(LENGTH_BYTES):
+        signal.alarm(_ORPHAN_SECONDS)
+        size = int.from_bytes(length)
+        message, unread = stream.read(min(size, MAX_MESSAGE_BYTES)), size - MAX_MESSAGE_BYTES
+        while unread > 0 and (skipped := stream.read(min(unread, 1 << 20))):
+            unread -= len(skipped)
+        # Until this line none of it has been parsed, so a failure before it is not the message's.
+        tell("begun", str(os.getpid()))
+        if size > MAX_MESSAGE_BYTES:
+            tell("risky", WHOLE_MESSAGE, Cause.PAST_LIMITS)
+        Search(tell, links).run(message)
+        del message
+        signal.alarm(IDLE_SECONDS)
+        tell("done")
 
 
 def _load_what_is_lazy() -> None:

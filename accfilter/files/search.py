@@ -65,6 +65,7 @@ class Search:
         self._containers: deque[_Found] = deque()
         self._pictures: list[_Found] = []
         self._files = self._opened = self._images = self._unpacked_bytes = 0
+        self._deadline = time.process_time() + PICTURE_SECONDS
 
     def run(self, message: bytes) -> None:
         self._containers.append(_Found("", File((), message), Format.MAIL, 0))
@@ -75,7 +76,7 @@ class Search:
             if not self._links:
                 if found.format is Format.IMAGE and not is_modest(found.file.data):
                     self._tell("picture")
-            elif time.process_time() < PICTURE_SECONDS:
+            elif time.process_time() < self._deadline:
                 with self._blaming(found):
                     self._look_at(found, self._links)
 
@@ -138,7 +139,7 @@ class Search:
             return
         for urls in links.in_pdf(found.file.data):
             self._note_links(urls)
-            if time.process_time() > PICTURE_SECONDS:
+            if time.process_time() > self._deadline:
                 break
 
     def _open_mail(self, mail: _Found) -> None:

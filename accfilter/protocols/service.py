@@ -82,6 +82,10 @@ class Service:
         self.xclient_peers = NetworkSet(settings.xclient_peers)
         self.proxy_protocol_peers = NetworkSet(settings.proxy_protocol_peers)
 
+    def close(self) -> None:
+        self.opener.close()
+        self._quarantine.close()
+
     def _has_room_for(self, subnet: str) -> bool:
         is_overloaded = self.engine.runtime.load_state.is_overloaded
         return self.scheduler.has_room_for(subnet, self._most_held, is_overloaded)
@@ -149,7 +153,7 @@ class Service:
         try:
             if copy is None:
                 raise OSError(errno.ENOSPC, "there was no room to spool it")
-            await asyncio.to_thread(self._quarantine.keep, record, copy, most_bytes)
+            await asyncio.wrap_future(self._quarantine.keep(record, copy, most_bytes))
         except OSError as error:
             cause = f"a message was deferred, since its copy could not be kept: {error}"
             self.incident(Incident.STORE_FAILED, cause)

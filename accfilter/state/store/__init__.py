@@ -32,7 +32,7 @@ def with_waiting_copies(store: "Store", state_dir: Path) -> "Store":
 
     with contextlib.ExitStack() as on_error:
         on_error.push(store)
-        list(quarantine_spool.move_into(store, state_dir))
+        list(quarantine_spool.move_into(store, state_dir, patience=2))
         on_error.pop_all()
     return store
 

@@ -175,8 +175,8 @@ class Table(abc.ABC, Generic[R]):
     row_type: type[R]
 
     @abc.abstractmethod
-    def put(self, entries: Iterable[tuple[R, bytes]]) -> None:
-        """Add rows, replacing any with the same key."""
+    def put(self, entries: Iterable[tuple[R, bytes]], replaces: bool = True) -> None:
+        """Add rows. One whose key is taken replaces that row, or else is left out."""
 
     @abc.abstractmethod
     def get(self, key: str) -> R | None: ...

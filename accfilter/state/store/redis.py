@@ -146,11 +146,12 @@ class _Table(contract.Table[R]):
     def _decoded(self, key: str, text: bytes) -> R:
         return self.row_type.from_json(key, *json.loads(text)).checked()
 
-    def put(self, entries: Iterable[tuple[R, bytes]]) -> None:
+    def put(self, entries: Iterable[tuple[R, bytes]], replaces: bool = True) -> None:
         with self._server.transaction() as commands:
+            write = commands.hset if replaces else commands.hsetnx
             for row, content in entries:
-                commands.hset(self._contents, row.key, row.packed(content))
-                commands.hset(self._rows, row.key, self._text(row))
+                write(self._contents, row.key, row.packed(content))
+                write(self._rows, row.key, self._text(row))
 
     def get(self, key: str) -> R | None:
         with self._server.direct() as client:

@@ -215,19 +215,17 @@ class _Table(contract.Table[R]):
         rows = (self._damage.read(self.name, cells[0], self._row, cells) for cells in found)
         return list(filter(None, rows))
 
-    def insert(self, row: R, packed: bytes) -> None:
-        self._db.run(
-            f"INSERT OR REPLACE INTO {self.name} ({self._columns}, content)"
-            f" VALUES ({self._places}, ?)",
-            *self._values(row),
-            packed,
+    def insert(self, packed: Iterable[tuple[R, bytes]], replaces: bool = True) -> None:
+        statement = (
+            f"INSERT OR {'REPLACE' if replaces else 'IGNORE'} INTO {self.name}"
+            f" ({self._columns}, content) VALUES ({self._places}, ?)"
         )
+        rows = [(*self._values(row), content) for row, content in packed]
+        with self._db.transaction() as db, self._db.explained():
+            db.executemany(statement, rows)
 
-    def put(self, entries: Iterable[tuple[R, bytes]]) -> None:
-        packed = [(row, row.packed(content)) for row, content in entries]
-        with self._db.transaction():
-            for entry in packed:
-                self.insert(*entry)
+    def put(self, entries: Iterable[tuple[R, bytes]], replaces: bool = True) -> None:
+        self.insert(((row, row.packed(content)) for row, content in entries), replaces)
 
     def get(self, key: str) -> R | None:
         return next(iter(self.having("key", key)), None)
@@ -320,7 +318,7 @@ class SqliteStore(contract.Store):
 
     def _move_item(self, name: str, common: list[Any], values: str, packed: bytes) -> None:
         table: Any = self.tables[name]
-        table.insert(table.row_type.from_json(*common, json.loads(values)), packed)
+        table.insert([(table.row_type.from_json(*common, json.loads(values)), packed)])
 
     def _move_verdicts(self) -> None:
         if rows := self._db.run(
