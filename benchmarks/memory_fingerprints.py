@@ -77,7 +77,7 @@ class Traps(Memory):
 
     def tags(self, sample):
         site = self._engine.site
-        return bool(Recall(site, self._arrived(sample.message)).word(site.anyone.codes))
+        return bool(Recall(self._arrived(sample.message), site).word(site.anyone.codes))
 
     def _arrived(self, message):
         message.id, message.time = str(id(message)), self._engine.runtime.clock()

@@ -22,7 +22,7 @@ Copies = set[tuple[bytes, bytes]]
 
 def markers(site: Site, sender: Sender, message: Message) -> set[bytes]:
     """Return the codes of those for whom the message is a near copy of spam."""
-    copies = _near_copies(site, message)
+    copies = message.lasting(_near_copies, site)
     if copies and _may_be_real_author(site, sender):
         copies = _against_real_author(site, sender, message, copies)
     codes = {code for code, _ in copies}
@@ -44,7 +44,7 @@ def _may_be_real_author(site: Site, sender: Sender) -> bool:
     )
 
 
-def _near_copies(site: Site, message: Message) -> Copies:
+def _near_copies(message: Message, site: Site) -> Copies:
     fingerprint = fingerprint_of(message.content.texts, message.content.text_types)
     return set(site.memory.near_copies(fingerprint)) if fingerprint else set()
 
@@ -82,5 +82,5 @@ def note_author(site: Site, sender: Sender, message: Message) -> Iterator[Entry]
     if index.knows(current):
         return
     # One user's campaign still reaches the others, and must not earn its senders a name that way.
-    if index.knows(previous) or not (index.has_campaigns and _near_copies(site, message)):
+    if index.knows(previous) or not (index.has_campaigns and message.lasting(_near_copies, site)):
         yield teaching.seen(sender, "", now)

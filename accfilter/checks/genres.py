@@ -11,11 +11,11 @@ from accfilter.checks.trust import is_trusted
 from accfilter.message.message import Message
 from accfilter.model.genres import shipped_detectors
 
-_DETECTORS = shipped_detectors()
+_detect = shipped_detectors().detect
 
 
 def check(message: Message, site: Site, recipient: Recipient) -> Iterator[Finding]:
-    if (found := _DETECTORS.detect(message)) is None:
+    if (found := message.lasting(_detect)) is None:
         return
     # There is one score for all. A recipient who alone knows the sender is served by the memory.
     recipients = list(map(site.recipient, message.recipients)) or [site.anyone]

@@ -57,17 +57,22 @@ def look_alike(message: Message, site: Site, recipient: Recipient) -> Iterator[F
 
 def _resemblance(message: Message, site: Site) -> tuple[str, str, str] | None:
     """Return the stranger's host, the domain that it passes for, and whose that is."""
-    header, ours = message.header, frozenset(map(registered_domain, site.domains_of(message)))
-    if not (ours or site.has_correspondents):
-        return None
+    ours, hosts = message.lasting(_ours_and_strangers, site)
     memory = site.memory if site.has_correspondents else None
-    for host in dict.fromkeys((*header.author_domains, header.reply_to.domain)):
-        if not _is_strangers(host := host[-MAX_HOST_LENGTH:], ours, message, site):
-            continue
+    for host in hosts:
         is_suspect = _has_second_sign(host, ours, message, site)
-        if real := _passes_for(host, is_suspect, ours, memory, site.memory.version):
+        if real := _passes_for(host, is_suspect, ours, memory, site.memory.written_version):
             return host, real, "which is yours" if real in ours else "which you write to"
     return None
+
+
+def _ours_and_strangers(message: Message, site: Site) -> tuple[frozenset[str], list[str]]:
+    header, ours = message.header, frozenset(map(registered_domain, site.domains_of(message)))
+    if not (ours or site.has_correspondents):
+        return ours, []
+    named = (*header.author_domains, header.reply_to.domain)
+    hosts = dict.fromkeys([host[-MAX_HOST_LENGTH:] for host in named if host])
+    return ours, [host for host in hosts if _is_strangers(host, ours, message, site)]
 
 
 def _has_second_sign(host: str, ours: frozenset[str], message: Message, site: Site) -> bool:
@@ -93,7 +98,7 @@ def _is_known(domain: str, ours: frozenset[str], site: Site) -> bool:
 def _passes_for(
     host: str, is_suspect: bool, ours: frozenset[str], memory: MemoryIndex | None, version: int
 ) -> str | None:
-    """A message is judged at several steps, and the answer holds until the memory's next version."""
+    """The answer holds until users have written to somebody new, which changes `version`."""
     domain = registered_domain(host)
     # Spelling out gives only ASCII, and ours may have accents.
     if real := next((name for name in ours if _as_seen(name) == _as_seen(domain)), None):
@@ -104,7 +109,7 @@ def _passes_for(
     guesses += _relatives(host, domain, ours) if is_suspect else ()
     gapped = _with_a_gap(label, ending) if label.isascii() else []
     gaps, itself = _gaps(ours), {label + ending}
-    of_ours = ours.intersection(guesses).union(*filter(None, map(gaps.get, gapped))) - itself
+    of_ours = ours.intersection(guesses).union(*map(gaps.__getitem__, gaps.keys() & gapped)) - itself
     if of_ours or memory is None:
         return min(of_ours, default=None)
     return min(set(memory.known_domains(guesses, gapped)) - itself, default=None)

@@ -7,10 +7,9 @@ nor a list's weak code can add a refusal.
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from accfilter.checks.findings import Points
-from accfilter.checks.site import Site
 from accfilter.config.dns import DEFAULT_PRIORS, Dns
 from accfilter.evidence.signals import (
     CONTENT_STEP,
@@ -71,13 +70,17 @@ def weights_of(
     return fitted, assumed
 
 
-def points(message: Message, site: Site) -> Iterator[Points]:
-    settings = site.settings.dns
-    fitted, priors = weights_of(message.evidence, step_of(message), site.model, settings)
+def points(
+    model: Model, settings: Dns, results: Iterable[tuple[str, str]], step: int
+) -> list[Points]:
+    fitted, priors = weights_of(dict(results), step, model, settings)
+    found = []
     for signal, weight in (fitted | priors).items():
         if weight:
             may_reject = signal in fitted and (weight < 0 or weak_share(signal) is None)
-            yield Points(f"dns:{signal}", log_odds=weight, may_reject=may_reject)
+            found.append(Points(f"dns:{signal}", log_odds=weight, may_reject=may_reject))
     total = sum(priors.values())
     if abs(total) > settings.prior_cap:
-        yield Points("dns:prior_cap", log_odds=math.copysign(settings.prior_cap, total) - total)
+        excess = total - math.copysign(settings.prior_cap, total)
+        found.append(Points("dns:prior_cap", log_odds=-excess))
+    return found

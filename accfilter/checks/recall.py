@@ -34,7 +34,11 @@ class _OfAddress(NamedTuple):
 
 
 def recall_of(message: Message, site: Site) -> "Recall":
-    return message.once(Recall, lambda: Recall(site, message))
+    """Its client may take minutes to send a message, and the memory may learn of it meanwhile."""
+    recall = message.lasting(Recall, site)
+    if recall.memory_version != site.memory.version:
+        recall.look_up()
+    return recall
 
 
 @lru_cache(maxsize=256)
@@ -51,13 +55,17 @@ def _subjects_of(envelope: Envelope) -> tuple[Subject, ...]:
 
 
 class Recall:
-    def __init__(self, site: Site, message: Message) -> None:
+    def __init__(self, message: Message, site: Site) -> None:
         # The message keeps the recall, and a cycle would keep both until a garbage collection.
         self._message: Message = weakref.proxy(message)
         self._site, self._index = site, site.memory
-        self._sender = sender = sender_of(message)
+        self._sender = sender_of(message)
         self._subnet = senders.subnet(message.envelope)
-        knows = self._index.knows
+        self.look_up()
+
+    def look_up(self) -> None:
+        message, sender, knows = self._message, self._sender, self._index.knows
+        self.memory_version = self._index.version
         self._envelope = [known for known in self._envelope_candidates() if knows(known.subject)]
         self._addresses: list[_OfAddress] = []
         self._cited: list[bytes] = []
@@ -101,16 +109,18 @@ class Recall:
 
     def is_expected(self, codes: Codes) -> bool:
         """Whether the content should be read before any refusal."""
-        return any(
+        return self.knows_sender and any(
             self._index.facts(subject, codes) & counts for subject, counts, _ in self._envelope
         )
 
     def hangs_on_authentication(self, codes: Codes) -> bool:
         """Whether SPF or DKIM could change what is remembered of the sender."""
         telling = Fact.WRITTEN | Fact.HAM | Fact.UNAUTHENTICATED_SPAM
-        return any(held & telling for _, held in self._held(codes))
+        return bool(self._addresses) and any(held & telling for _, held in self._held(codes))
 
     def reason_to_spare(self, codes: Codes) -> Reason | None:
+        if not (self._envelope or self._cited or self._addresses):
+            return None
         facts = self._index.facts
         for subject, counts, reason in self._envelope:
             if reason and facts(subject, codes) & counts:
@@ -166,11 +176,12 @@ class Recall:
         """A known sender's mail would match copies of its own template, or its list's footer."""
         return self._index.has_campaigns and not self._has_sent_ham
 
-    @cached_property
+    @property
     def _campaign_markers(self) -> set[bytes]:
-        if self._message.stage < BODY or not self.may_be_campaign:
+        message = self._message
+        if message.stage < BODY or not self.may_be_campaign:
             return set()
-        return campaigns.markers(self._site, self._sender, self._message)
+        return message.once(Recall, lambda: campaigns.markers(self._site, self._sender, message))
 
     def word(self, codes: Codes) -> Reason | None:
         """Say why the message should be accepted or tagged, whatever its score."""
@@ -185,6 +196,8 @@ class Recall:
         return self._word_on_sender(codes) if is_authors else None
 
     def _word_on_sender(self, codes: Codes) -> Reason | None:
+        if not (self._addresses or self._cited):
+            return None
         sender = self._sender
         # The author comes first, and stands for the message if anything is known of them.
         address, facts = next(self._held(codes), ("", 0))

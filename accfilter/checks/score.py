@@ -44,6 +44,10 @@ _REFUSALS = {
 _MODELS_DISAGREE = Doubt(Reason.SPAM, "The adapted model takes it for ham, so it was not refused.")
 
 
+def _rejectable(points: Sequence[Points]) -> float:
+    return sum([added.log_odds for added in points if added.may_reject]) if points else 0.0
+
+
 class Scoring:
     def __init__(
         self, message: Message, site: Site, load: LoadState, triage: look_ups.Triage
@@ -147,14 +151,10 @@ class Scoring:
         return None if self._reads_all else self._early
 
     def _weigh_early(self) -> None:
-        message, cascade = self._message, self.cascade
-        reject_threshold, tag_threshold = cascade.thresholds()
+        reject_threshold, tag_threshold = self.cascade.thresholds()
         # Most stages decide nothing, and adding up after each would slow every message.
-        if tag_threshold is None and cascade.score < reject_threshold and message.looked_up < MAIL:
-            return
-        score = self._added_up((), (), reject_threshold, tag_threshold)
-        if score.rejection or tag_threshold is not None:
-            self._early = score
+        if tag_threshold is not None or self._rejection((), reject_threshold)[0]:
+            self._early = self._added_up((), (), reject_threshold, tag_threshold)
 
     def _whole_score(self, points: Sequence[Points]) -> tuple[Score, list[Finding]]:
         cascade, findings = self.cascade, list[Finding]()
@@ -170,6 +170,25 @@ class Scoring:
                 findings.append(_MODELS_DISAGREE)
         return self._added_up(points, adaptation, reject_threshold, tag_threshold), findings
 
+    def _evidence(self) -> Sequence[Points]:
+        message, site = self._message, self._site
+        if message.looked_up < MAIL:
+            return ()
+        return site.points_for(tuple(message.evidence.items()), look_ups.step_of(message))
+
+    def _rejection(self, points: Sequence[Points], threshold: float) -> tuple[Reason | None, float]:
+        """Return the reason to refuse, if there is one, and the sum of all that may reject."""
+        message, cascade = self._message, self.cascade
+        rejectable = cascade.score + _rejectable(points)
+        rejection = Reason.REFUSAL_FLOOR if rejectable >= threshold else None
+        rejectable += _rejectable(self._evidence())
+        # A step's threshold was calibrated with the cascade's score at that very stage.
+        if rejection is None and message.looked_up == cascade.stage:
+            fitted = self._site.model.evidence[look_ups.step_of(message)].reject_threshold
+            if rejectable >= max(fitted, threshold):
+                rejection = Reason.DNS_EVIDENCE
+        return rejection, rejectable
+
     def _added_up(
         self,
         points: Sequence[Points],
@@ -177,19 +196,9 @@ class Scoring:
         reject_threshold: float,
         tag_threshold: float | None,
     ) -> Score:
-        message, site, cascade = self._message, self._site, self.cascade
-        total = rejectable = cascade.score
-        rejectable += sum(added.log_odds for added in points if added.may_reject)
-        rejection = Reason.REFUSAL_FLOOR if rejectable >= reject_threshold else None
-        evidence = list(look_ups.points(message, site)) if message.looked_up >= MAIL else []
-        rejectable += sum(added.log_odds for added in evidence if added.may_reject)
-        # A step's threshold was calibrated with the cascade's score at that very stage.
-        if rejection is None and message.looked_up == cascade.stage:
-            fitted = site.model.evidence[look_ups.step_of(message)].reject_threshold
-            if rejectable >= max(fitted, reject_threshold):
-                rejection = Reason.DNS_EVIDENCE
-        contributions = cascade.contributions()
-        for added in (*evidence, *points, *adaptation):
+        cascade, (rejection, rejectable) = self.cascade, self._rejection(points, reject_threshold)
+        total, contributions = cascade.score, cascade.contributions()
+        for added in (*self._evidence(), *points, *adaptation):
             total += added.log_odds
             contributions += ((added.name, added.log_odds, added.may_reject),)
         if not math.isfinite(total):

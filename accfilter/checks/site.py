@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from accfilter.checks import look_ups
 from accfilter.checks.list_index import AddressList, ListRule, Lists, safe_delimiters
 from accfilter.common.networks import NetworkSet
 from accfilter.config.lists import SenderLists
@@ -105,6 +106,9 @@ class Site:
         # With a bound method it would refer to itself, and only a collection could free it.
         read = functools.partial(Site._read_profiles, weakref.proxy(self))
         self._by_profiles = functools.lru_cache(maxsize=4096)(read)
+        # Look-ups have few results, so the same ones come again and again.
+        weigh = functools.partial(look_ups.points, model, settings.dns)
+        self.points_for = functools.lru_cache(maxsize=256)(weigh)
         self.modes = {self.mode, *self._profile_modes.values()}
         self.has_profiles = bool(profiles) or memory.choices.has_users
         self.has_lists = self.has_profiles or self.lists.has_any

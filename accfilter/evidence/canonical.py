@@ -4,27 +4,15 @@ import hashlib
 
 import cython
 
-
-@cython.cfunc
-@cython.wraparound(False)
-def _is_canonical(data: bytes, is_relaxed: cython.bint) -> cython.bint:
-    """Say so of base64 and the like, which is most of the bytes and need not be copied."""
-    if is_relaxed and (b" " in data or b"\t" in data):
-        return False
-    place: cython.Py_ssize_t = data.find(b"\n")
-    while place > 0:
-        before: cython.uchar = data[place - 1]
-        if before != ord("\r"):
-            return False
-        place = data.find(b"\n", place + 1)
-    return place < 0
+from accfilter.message.fields import has_lone_lf
 
 
 @cython.ccall
 @cython.wraparound(False)
 def canonical(data: bytes, is_relaxed: cython.bint = False) -> bytes:
     """End each line with CRLF. If relaxed, make each run of blanks one space, or none at a line's end."""
-    if _is_canonical(data, is_relaxed):
+    # Most of the bytes are base64 and the like, which need not be copied.
+    if not ((is_relaxed and (b" " in data or b"\t" in data)) or has_lone_lf(data)):
         return data
     lines: bytearray = bytearray(2 * len(data))
     size: cython.Py_ssize_t = 0

@@ -131,8 +131,6 @@ class Engine:
         defers_some = acts and not self._acts_for_all and settings.load.when_full == "defer"
         if defers_some or (acts and site.limits_outgoing):
             steps.add(Rcpt)
-        if site.looks_up:
-            steps.add(Mail)
         if Mode.ENFORCE in site.modes:
             # Overloaded, we object at RCPT, where deferrals go anyway.
             waits = site.waits_for_recipient or load.is_overloaded
@@ -140,4 +138,7 @@ class Engine:
                 steps |= {Connect, Mail}
             if waits or load.budget < 1:
                 steps.add(Rcpt)
+        # The envelope's look-ups need one answer that waits for them, and any will do.
+        if site.looks_up and Rcpt not in steps:
+            steps.add(Mail)
         return frozenset(steps)

@@ -178,7 +178,9 @@ class FilterSession:
     def _looked_up(self, found: fetching.Answer) -> Response | None:
         self.look_up = None
         fetching.take(self.transaction.message, found)
-        return self._answer_mail() if self.phase is Phase.ENVELOPE else self._answer_end()
+        if self.phase is not Phase.ENVELOPE:
+            return self._answer_end()
+        return self._answer_mail() if Mail in self.route.answers else None
 
     def _refusal(self, decision: Decision, modes: Collection[Mode]) -> Response | None:
         """Refuse the client or the sender, if that holds in every mode that a recipient may have."""

@@ -9,10 +9,11 @@ import string
 
 import webencodings
 
+from accfilter.message.fields import has_lone_cr
+
 _NOT_BASE64 = bytes(set(range(256)) - set((string.ascii_letters + string.digits + "+/=").encode()))
 _CR = ord("\r")
 _LINE_END = re.compile(rb"\r\r?\n|\r")
-_LONE_CR = re.compile(rb"\r(?!\n)")
 _ASCII_LABELS = frozenset({"ansi_x3.4-1968", "ascii", "us-ascii"})
 _COMMONEST_LABELS = frozenset({"", "us-ascii", "utf-8", "iso-8859-1", "windows-1252"})
 # Labels that mail uses, but that the WHATWG Encoding Standard lacks or reads in another way.
@@ -33,15 +34,25 @@ def with_lf(data: bytes) -> bytes:
     """Return `data` with LF for every line end. CR CR LF is one, as it is for Postfix."""
     if _CR not in data:
         return data
-    return _LINE_END.sub(b"\n", data) if _LONE_CR.search(data) else data.replace(b"\r", b"")
+    return _LINE_END.sub(b"\n", data) if has_lone_cr(data) else data.replace(b"\r", b"")
 
 
 def decode_base64(data: bytes) -> bytes:
     """Decode what can be decoded, despite stray characters, lost padding or joined streams."""
-    runs = data.translate(None, _NOT_BASE64).split(b"=")
-    return b"".join(
-        binascii.a2b_base64((run[:-1] if len(run) % 4 == 1 else run) + b"==") for run in runs if run
-    )
+    pieces, start = [], 0
+    while start < len(data):
+        end = padding if (padding := data.find(b"=", start)) >= 0 else len(data)
+        if end > start:
+            pieces.append(_decoded_run(data[start:end]))
+        start = end + 1
+    return b"".join(pieces)
+
+
+def _decoded_run(run: bytes) -> bytes:
+    try:
+        return binascii.a2b_base64(run + b"==")
+    except binascii.Error:  # Its last character is alone in its group, and so less than a byte.
+        return binascii.a2b_base64(run.translate(None, _NOT_BASE64)[:-1])
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,6 +1,7 @@
-"""Finding the fields in a header block (RFC 5322 2.2), whose every field follows a LF. Compiled."""
+"""Finding lines, and the fields in a header block (RFC 5322 2.2), each after a LF. Compiled."""
 
 import cython
+from cython.cimports.libc.string import memchr
 
 
 @cython.cfunc
@@ -14,14 +15,34 @@ def _at(block: bytes, place: cython.Py_ssize_t) -> cython.uchar:
 
 @cython.cfunc
 @cython.inline
-@cython.wraparound(False)
+def _find(data: bytes, byte: cython.uchar, place: cython.Py_ssize_t) -> cython.Py_ssize_t:
+    """Return the length if the byte is not there. A call of `find` costs more than a line's search."""
+    if not 0 <= place < len(data):
+        return len(data)
+    start = cython.declare(cython.p_char, data)
+    found = cython.cast(cython.p_char, memchr(start + place, byte, len(data) - place))
+    at: cython.Py_ssize_t = found - start if found else len(data)
+    return at
+
+
+@cython.cfunc
+@cython.inline
 def _line_end(block: bytes, place: cython.Py_ssize_t) -> cython.Py_ssize_t:
-    end: cython.Py_ssize_t
-    for end in range(place, len(block)):
-        byte: cython.uchar = block[end]
-        if byte == ord("\n"):
-            return end
-    return len(block)
+    return _find(block, ord("\n"), place)
+
+
+def has_lone_cr(data: bytes) -> bool:
+    place: cython.Py_ssize_t = _find(data, ord("\r"), 0)
+    while _at(data, place + 1) == ord("\n"):
+        place = _find(data, ord("\r"), place + 2)
+    return place < len(data)
+
+
+def has_lone_lf(data: bytes) -> bool:
+    place: cython.Py_ssize_t = _line_end(data, 0)
+    while place < len(data) and _at(data, place - 1) == ord("\r"):
+        place = _line_end(data, place + 1)
+    return place < len(data)
 
 
 @cython.cfunc

@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from accfilter.common.verdict import Reason
 from accfilter.message.domains import is_aligned, is_signed_by_all, registered_domain
@@ -27,6 +27,7 @@ from accfilter.message.mime import Body, BodySample, Part
 from accfilter.message.whole_body import WholeBody
 
 Result = TypeVar("Result")
+Given = ParamSpec("Given")
 
 # The points of the SMTP dialogue at which new facts arrive.
 CONNECT, MAIL, HEADERS, BODY = range(4)
@@ -212,11 +213,14 @@ class Message:
         self.evidence = dict(evidence) if evidence else {}
         """The result of each look-up that has been made."""
         self._worked_out: dict[Hashable, Any] = {}
+        self._lasting: dict[Hashable, Any] = {}
         if body:
             self.feed(body)
 
     def reach(self, stage: int, is_complete: bool = False, looked_up: int | None = None) -> None:
         """Say that more is known, so that what was worked out from less no longer holds."""
+        if self.stage < HEADERS and stage > self.stage:
+            self._lasting = {}
         self.stage, self.is_complete = stage, is_complete
         self.looked_up = self.looked_up if looked_up is None else looked_up
         self._worked_out = {}
@@ -226,6 +230,18 @@ class Message:
         if key not in self._worked_out:
             self._worked_out[key] = work_out()
         result: Result = self._worked_out[key]
+        return result
+
+    def lasting(
+        self,
+        work_out: Callable[Concatenate["Message", Given], Result],
+        *given: Given.args,
+        **named: Given.kwargs,
+    ) -> Result:
+        """As `once`, for what no look-up changes. It holds until the envelope or the header comes."""
+        if work_out not in self._lasting:
+            self._lasting[work_out] = work_out(self, *given, **named)
+        result: Result = self._lasting[work_out]
         return result
 
     @property

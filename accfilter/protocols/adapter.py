@@ -49,6 +49,7 @@ class ProtocolAdapter(asyncio.Protocol):
         self._silent_since: float | None = None
         self._held: bytes | None = None
         """Content that waits for its turn."""
+        self._delays_acks = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -89,7 +90,7 @@ class ProtocolAdapter(asyncio.Protocol):
             self._close_on_error(Incident.INTERNAL_ERROR, traceback.format_exc())
             return
         if answer:
-            self._transport.write(answer)
+            self._send(answer)
         elif data and not dialogue.is_over:
             self._acknowledge()
         if dialogue.pending is not None:
@@ -108,8 +109,17 @@ class ProtocolAdapter(asyncio.Protocol):
         if self._waiting is None and not self._transport.is_closing():
             self._transport.resume_reading()
 
+    def _send(self, answer: bytes) -> None:
+        self._transport.write(answer)
+        self._delays_acks = True
+        if answer and self._dialogue.awaits_content:
+            self._acknowledge()
+
     def _acknowledge(self) -> None:
-        """Send a TCP ACK at once. Postfix waits for it, and without a reply it is delayed 40 ms."""
+        """Have TCP acknowledge at once. After each answer it waits 40 ms for another, as does Postfix."""
+        if not self._delays_acks:
+            return
+        self._delays_acks = False
         connection = self._transport.get_extra_info("socket")
         if _QUICK_ACK and connection is not None and connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, _QUICK_ACK, 1)
@@ -122,7 +132,7 @@ class ProtocolAdapter(asyncio.Protocol):
             return
         self._dialogue.pending = self._waiting = None
         if not self._transport.is_closing():
-            self._transport.write(answer)
+            self._send(answer)
             self._transport.resume_reading()
             self._take(b"")
 

@@ -44,7 +44,8 @@ class Spool:
             raise OSError(errno.ENOSPC, "limits.spooled_bytes reached")
         self._charge(len(data))
         self._file.write(data)
-        self._file.flush()
+        if self._is_on_disk:
+            self._file.flush()
 
     def rewound(self) -> IO[bytes]:
         self._file.seek(0)

@@ -4,6 +4,7 @@ Words do not carry from one site or year to another, and traits do. A fact that 
 trait, and none depends on the language of the message.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 from accfilter.common.traits import BASELINE
@@ -34,6 +35,7 @@ def recorded_signers(header_block: bytes, dkim: str | None) -> list[str] | None:
     return [signer for signer in claimed if dkim == "aligned" or not is_aligned(signer, domain)]
 
 
+@functools.cache
 def contribution_name(name: str) -> str:
     return f"trait:{name}"
 

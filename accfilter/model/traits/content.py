@@ -36,7 +36,7 @@ _NEVER_IN_A_REPORT = {"attachment_can_run", "attachment_is_a_page", "attachment_
 
 def body_traits(message: Message) -> list[str]:
     """Both the cascade and the genres may ask."""
-    return message.once(body_traits, lambda: _body_traits(message))
+    return message.lasting(_body_traits)
 
 
 def _body_traits(message: Message) -> list[str]:

@@ -182,7 +182,7 @@ class Links:
         usual = sum(link.host in expected for link in self.offered) if is_home or tracked else 0
         is_citing = usual >= 3 and usual > sum(bool(link.host.faults) for link in self.offered)
         found: list[str] = []
-        for host in hosts:
+        for host in dict.fromkeys([link.host for link in self.offered]):
             if host in at_author and (is_home or host.is_shared):
                 continue
             found += [name for name in host.faults if not is_citing or name in _NEVER_CITED]

@@ -122,6 +122,16 @@ def parse_macros(data: bytes) -> dict[str, str]:
     return dict(zip(words, words, strict=False))
 
 
+def header_lines(payloads: list[bytes], colon: bytes) -> bytes:
+    return b"\n".join([data[:-1].replace(b"\0", colon, 1) for data in payloads])
+
+
+def fields_named(names: frozenset[bytes], payloads: list[bytes]) -> list[bytes]:
+    """The names are in lower case."""
+    data: bytes
+    return [data for data in payloads if data.partition(b"\0")[0].lower() in names]
+
+
 def connect(peer: Peer) -> bytes:
     if peer.address is None:
         return packet(CONNECT, strings(peer.name) + b"U")

@@ -1,13 +1,12 @@
 """A message as the milter receives it: field by field, then in chunks."""
 
-from collections.abc import Sequence
-
 from accfilter.filter.events import Body, Headers
 from accfilter.filter.observer import Incident
 from accfilter.filter.responses import reserved
 from accfilter.filter.session import FilterSession
 from accfilter.message.decoding import with_lf
 from accfilter.message.headers import MAX_BLOCK_BYTES
+from accfilter.protocols.milter import codec
 from accfilter.protocols.service import Service
 from accfilter.protocols.spool import BLOCK_BYTES, Spool
 
@@ -36,12 +35,10 @@ class Content:
         self.spool: Spool | None = None
         """A copy, if one is wanted and there is room for it."""
 
-    def fields(self, payloads: Sequence[bytes]) -> None:
-        colon = self._colon
-        lines = b"\n".join([data[:-1].replace(b"\0", colon, 1) for data in payloads])
-        if max(map(lines.lower().find, self._reserved.prefixes)) >= 0:
-            for data in payloads:
-                self._note_if_forged(data)
+    def fields(self, payloads: list[bytes]) -> None:
+        lines = codec.header_lines(payloads, self._colon)
+        for data in codec.fields_named(self._reserved.names, payloads):
+            self._note_if_forged(data)
         if self._size < MAX_BLOCK_BYTES and self._lines is not None:
             self._lines.append(lines)
             self._size += len(lines)
@@ -51,10 +48,10 @@ class Content:
 
     def _note_if_forged(self, data: bytes) -> None:
         name, _, value = data.partition(b"\0")
-        if (lowered := name.lower()) in self._reserved.names:
-            number = self._counts[lowered] = self._counts.get(lowered, 0) + 1
-            if self._reserved.covers(lowered, value) and len(self.forged) < _MOST_FORGED:
-                self.forged.append((lowered, number))
+        lowered = name.lower()
+        number = self._counts[lowered] = self._counts.get(lowered, 0) + 1
+        if self._reserved.covers(lowered, value) and len(self.forged) < _MOST_FORGED:
+            self.forged.append((lowered, number))
 
     def _end_header(self, lines: list[bytes]) -> None:
         header, self._lines = with_lf(b"\n".join(lines)), None

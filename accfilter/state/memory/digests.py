@@ -4,11 +4,8 @@ A search for look-alikes hashes some 500 spellings of each stranger's domain. By
 most of that time goes on making objects.
 """
 
-import string
-
 import cython
 
-_LETTERS = [letter.encode() for letter in string.ascii_lowercase]
 _MASK = cython.declare(cython.ulonglong, 0xFF)
 _BLOCK_BYTES = cython.declare(cython.Py_ssize_t, 128)
 _PARAMETERS = cython.declare(cython.ulonglong, 0x0101_0008)
@@ -69,7 +66,8 @@ def _mixed(
 
 
 @cython.cfunc
-def _blake2b(data: bytes) -> cython.ulonglong:
+@cython.wraparound(False)
+def _blake2b(data: bytearray) -> cython.ulonglong:
     """Return the digest, with its first byte lowest. The short names are the RFC's."""
     h = cython.declare("unsigned long long[8]")
     v = cython.declare("unsigned long long[16]")
@@ -118,11 +116,30 @@ def _number(word: cython.ulonglong) -> cython.Py_ssize_t:
     return (word & _MASK) << 8 | word >> 8 & _MASK
 
 
+@cython.cfunc
+def _key(word: cython.ulonglong) -> bytes:
+    key: int = word >> 16
+    return key.to_bytes(6, "little")
+
+
+@cython.cfunc
+def _encoded(text: str) -> bytearray:
+    return bytearray(text.encode("utf-8", "replace"))
+
+
 def digest(text: str) -> tuple[int, bytes]:
     """Return its first two bytes as a number, which chooses the bucket, and the rest as the key."""
-    word = _blake2b(text.encode("utf-8", "replace"))
-    key: int = word >> 16
-    return _number(word), key.to_bytes(6, "little")
+    word = _blake2b(_encoded(text))
+    return _number(word), _key(word)
+
+
+def keys_with(fact: cython.int, summary: bytes, record_bytes: cython.Py_ssize_t) -> list[bytes]:
+    """A record starts with its key, and ends with a byte of facts."""
+    keys: list[bytes] = []
+    for end in range(record_bytes, len(summary) + 1, record_bytes):
+        if summary[end - 1] & fact:
+            keys.append(summary[end - record_bytes : end - record_bytes + 6])
+    return keys
 
 
 @cython.final
@@ -143,27 +160,34 @@ class Sieve:
             self._bits[32 * bucket + (byte >> 3)] |= 1 << (byte & 7)
 
     @cython.cfunc
-    def _may_hold(self, text: bytes) -> cython.bint:
+    def _holds(self, text: bytearray, summaries: dict[int, bytes]) -> cython.bint:
         word = _blake2b(text)
         byte: cython.uchar = word >> 16 & _MASK
-        bits: cython.uchar = self._bits[32 * (_number(word) % self._buckets) + (byte >> 3)]
-        return bits & 1 << (byte & 7) != 0
+        bucket: cython.Py_ssize_t = _number(word) % self._buckets
+        bits: cython.uchar = self._bits[32 * bucket + (byte >> 3)]
+        return bits & 1 << (byte & 7) != 0 and _key(word) in summaries[bucket]
 
-    def sift(self, prefix: str, names: list[str], gapped: list[tuple[str, str]]) -> list[str]:
-        """Return the names whose digests, with the prefix, may be there.
+    def sift(
+        self,
+        prefix: str,
+        names: list[str],
+        gapped: list[tuple[str, str]],
+        summaries: dict[int, bytes],
+    ) -> list[str]:
+        """Return the names whose digests, with the prefix, are in the buckets' summaries.
 
         Each of `gapped` is a start and an end, and stands for the names with a letter between them.
         """
-        letter: bytes
+        letter: cython.uchar
         start: str
         end: str
-        passed = [
-            name for name in names if self._may_hold((prefix + name).encode("utf-8", "replace"))
-        ]
+        found = [name for name in names if self._holds(_encoded(prefix + name), summaries)]
         for start, end in gapped:
-            head: bytes = (prefix + start).encode("utf-8", "replace")
-            tail: bytes = end.encode("utf-8", "replace")
-            for letter in _LETTERS:
-                if self._may_hold(head + letter + tail):
-                    passed.append(start + letter.decode() + end)
-        return passed
+            text = _encoded(prefix + start)
+            gap: cython.Py_ssize_t = len(text)
+            text += _encoded(" " + end)
+            for letter in b"abcdefghijklmnopqrstuvwxyz":
+                text[gap] = letter
+                if self._holds(text, summaries):
+                    found.append(start + chr(letter) + end)
+        return found

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from accfilter.state.memory.buckets import REPUTATION_STEPS
 from accfilter.state.memory.choices import Choices
-from accfilter.state.memory.digests import Sieve
+from accfilter.state.memory.digests import Sieve, keys_with
 from accfilter.state.memory.fingerprints import (
     SIGNATURE_BYTES,
     SIGNATURE_KEY_BYTES,
@@ -24,10 +24,12 @@ from accfilter.state.memory.subjects import (
     FACT_BUCKETS,
     KEY_BYTES,
     REPUTATION_BUCKETS,
+    Fact,
     Subject,
-    domain,
 )
 from accfilter.state.memory.users import CODE_BYTES
+
+_FACT_BYTES = KEY_BYTES + CODE_BYTES + 1
 
 
 class MemoryIndex:
@@ -40,11 +42,18 @@ class MemoryIndex:
         self._sieve = Sieve(len(FACT_BUCKETS))
         self.version = 0
         """It rises with each update, so that what was worked out from the last is known to be old."""
+        self.written_version = 0
+        """The same, but only when users have written to somebody new, or that has been forgotten."""
 
     def update(self, summaries: Mapping[int, bytes]) -> None:
+        has_written = False
         for bucket, summary in summaries.items():
             if bucket in FACT_BUCKETS:
-                self._sieve.replace(bucket, summary[:: KEY_BYTES + CODE_BYTES + 1])
+                self._sieve.replace(bucket, summary[::_FACT_BYTES])
+                has_written = has_written or (
+                    keys_with(Fact.WRITTEN, summary, _FACT_BYTES)
+                    != keys_with(Fact.WRITTEN, self.summaries.get(bucket, b""), _FACT_BYTES)
+                )
             if summary:
                 self.summaries[bucket] = summary
                 self.has_reputations |= bucket in REPUTATION_BUCKETS
@@ -53,17 +62,17 @@ class MemoryIndex:
                 self.summaries.pop(bucket, None)
         self.choices.update(summaries)
         self.version += bool(summaries)
+        self.written_version += has_written
         self.has_correspondents = self.knows(ANY_CORRESPONDENT)
 
     def knows(self, subject: Subject) -> bool:
         """Whether anybody has an entry on it."""
-        return self.summaries.get(subject.bucket, b"").find(subject.key) >= 0
+        bucket, key = subject
+        return self.summaries.get(bucket, b"").find(key) >= 0
 
     def known_domains(self, names: list[str], gapped: list[tuple[str, str]]) -> list[str]:
         """Each of `gapped` is a start and an end, with any letter between them."""
-        return [
-            name for name in self._sieve.sift(DOMAIN, names, gapped) if self.knows(domain(name))
-        ]
+        return self._sieve.sift(DOMAIN, names, gapped, self.summaries)
 
     def facts(self, subject: Subject, codes: Sequence[bytes]) -> int:
         """Return the `Fact` bits of the first of these users who has any."""
@@ -76,6 +85,8 @@ class MemoryIndex:
         return 0
 
     def anyones_facts(self, subject: Subject) -> int:
+        if not self.knows(subject):
+            return 0
         rests = self._rests(subject, CODE_BYTES + 1)
         return functools.reduce(operator.or_, (rest[-1] for rest in rests), 0)
 
@@ -85,7 +96,8 @@ class MemoryIndex:
 
     def near_copies(self, fingerprint: Fingerprint) -> Iterator[tuple[bytes, bytes]]:
         """Yield the user's code and the signature of each near copy."""
-        keys = {key for band in fingerprint.bands for key in self._rests(band, SIGNATURE_KEY_BYTES)}
+        bands = filter(self.knows, fingerprint.bands)
+        keys = {key for band in bands for key in self._rests(band, SIGNATURE_KEY_BYTES)}
         for key in keys:
             for rest in self._rests(signature_subject(key), CODE_BYTES + SIGNATURE_BYTES):
                 if fingerprint.is_near(rest[CODE_BYTES:]):

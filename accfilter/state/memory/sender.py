@@ -154,5 +154,9 @@ class Sender:
 
 
 def sender_of(message: Message) -> Sender:
+    return message.lasting(_new_sender)
+
+
+def _new_sender(message: Message) -> Sender:
     # The message keeps the sender, and a cycle would keep both until the next garbage collection.
-    return message.once(Sender, lambda: Sender(weakref.proxy(message)))
+    return Sender(weakref.proxy(message))

@@ -13,6 +13,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
+from isal import isal_zlib
+
 from accfilter.common.errors import StoreError
 from accfilter.state.store.damage import Damage, whole
 from accfilter.state.store.query import ANY_THREAT, Outcome, Query, Record, without_other_verdicts
@@ -33,8 +35,8 @@ class Row:
     time: float
     size: int
 
-    compression: ClassVar[int] = 0
-    """zlib's level. For content that soon expires, compressing costs more than it saves."""
+    is_compressed: ClassVar[bool] = False
+    """For content that soon expires, compressing costs more than it saves."""
 
     def as_json(self) -> dict[str, Any]:
         """Return the fields after `size`, as Redis and backups hold them."""
@@ -50,7 +52,8 @@ class Row:
         return self
 
     def packed(self, content: bytes) -> bytes:
-        return zlib.compress(content, self.compression)
+        """ISA-L writes zlib's format several times faster, but has no level that only stores."""
+        return isal_zlib.compress(content, 1) if self.is_compressed else zlib.compress(content, 0)
 
 
 def _json_name(name: str) -> str:
@@ -97,7 +100,7 @@ class Label(Row):
     by: str | None = None
     """Which postmaster gave it, if it is the site's and they signed in by name."""
 
-    compression = 1
+    is_compressed = True
 
     def as_json(self) -> dict[str, Any]:
         return {name: value for name, value in super().as_json().items() if name != "by" or value}
@@ -113,14 +116,14 @@ class TrainingMail(Row):
     tags: list[str] | None = None
     """None if the set was kept with no tags at all."""
 
-    compression = 1
+    is_compressed = True
 
 
 @dataclass(frozen=True)
 class Extract(Row):
     """What training could use of a delivered message, under its verdict's id."""
 
-    compression = 1
+    is_compressed = True
 
 
 @dataclass(frozen=True)
@@ -137,7 +140,7 @@ class StoredExample(Row):
     tags: list[str] | None = None
     """None if nobody has said which it has."""
 
-    compression = 1
+    is_compressed = True
 
 
 @dataclass(frozen=True)
