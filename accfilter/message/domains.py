@@ -25,7 +25,7 @@ def _as_listed(label: str) -> str:
     return label
 
 
-@functools.lru_cache(maxsize=8192)
+@functools.lru_cache(maxsize=2048)
 def registered_domain(host: str) -> str:
     """Return the part of a host name that someone registered, or else all of it, in ASCII form."""
     name = ascii_domain(host)

@@ -94,7 +94,7 @@ _READERS = {
 }
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=512)
 def _reader_for(host: str) -> TargetReader | None:
     host = host.lower()
     while host and host not in _READERS:

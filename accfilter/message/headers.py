@@ -180,7 +180,7 @@ def _read_mailbox(value: bytes, raw_charset: str) -> Mailbox:
     return Mailbox(decode_words(name[:_MAX_NAME_BYTES], raw_charset).strip(' "'), address.lower())
 
 
-_cached_mailbox = functools.lru_cache(maxsize=4096)(_read_mailbox)
+_cached_mailbox = functools.lru_cache(maxsize=1024)(_read_mailbox)
 
 
 def _parse_mailbox(value: bytes) -> tuple[bytes, str]:

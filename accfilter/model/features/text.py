@@ -211,7 +211,7 @@ def words(text: str) -> list[str]:
     return found[:8]
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=512)
 def host_tokens(role: str, host: str) -> tuple[str, ...]:
     domain = registered_domain(host)
     prefix = host.removesuffix(domain)

@@ -26,7 +26,7 @@ def connect_traits(message: Message) -> tuple[str, ...]:
     return _name_traits(address or "", name[-MAX_HOST_LENGTH:]) if name else ("client_has_no_name",)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=512)
 def _name_traits(address: str, name: str) -> tuple[str, ...]:
     client = standing(name)
     if client.service:
@@ -68,7 +68,7 @@ def disposable_traits(envelope: Envelope, author: Standing) -> list[str]:
     return found
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=512)
 def _helo_traits(helo: str, name: str | None) -> tuple[str, ...]:
     helo = helo.lower().rstrip(".")
     if helo == name:

@@ -92,7 +92,7 @@ def _body_traits(message: Message) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=512)
 def _owned_domain(domain: str) -> links.Host | None:
     """Return None for a domain that says nothing about its user, since anyone can have it."""
     if "." not in domain or lists.is_free_mail(domain) or lists.is_free_subdomain(domain):

@@ -91,7 +91,7 @@ def _registered(domains: tuple[str, ...]) -> frozenset[str]:
     return frozenset(registered_domain(name) for name in domains if not standing(name).free_mail)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=512)
 def _imitates(host: str, ours: frozenset[str]) -> bool:
     theirs = standing(host)
     label = readable_label(theirs.domain.partition(".")[0])
@@ -110,7 +110,7 @@ def _imitates(host: str, ours: frozenset[str]) -> bool:
     return False
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=512)
 def _name_key(name: str) -> str:
     """Make `Lee, Ann` and `Ann Lee (CEO)` equal to `ann lee`."""
     return " ".join(sorted(skeleton_words(name.partition("(")[0])))

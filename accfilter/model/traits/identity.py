@@ -87,7 +87,7 @@ class Author(NamedTuple):
         return self.suspect or "display_name_unrelated_to_address" in self.traits
 
 
-@functools.lru_cache(maxsize=2048)
+@functools.lru_cache(maxsize=512)
 def read_author(mailbox: Mailbox) -> Author:
     name, address = mailbox.name[:_MAX_NAME_LENGTH], mailbox.address
     host = mailbox.domain[-MAX_HOST_LENGTH:]
@@ -127,7 +127,7 @@ def _role_trait(local_part: str, named: str | None) -> str | None:
     return "author_is_role_address" if is_somebody else "author_is_notice_address"
 
 
-@functools.lru_cache(maxsize=2048)
+@functools.lru_cache(maxsize=512)
 def _domain_traits(host: str) -> tuple[str, ...]:
     origin = standing(host)
     if origin.institution:

@@ -89,7 +89,7 @@ class Link(NamedTuple):
     label: str
 
 
-@functools.lru_cache(maxsize=2048)
+@functools.lru_cache(maxsize=1024)
 def host_of(spelling: str) -> Host:
     name = ascii_domain(unquote(spelling).lower()[-253:]).strip(".")
     if _NUMERIC_HOST.fullmatch(name):

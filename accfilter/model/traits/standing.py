@@ -38,7 +38,7 @@ class Standing(NamedTuple):
         return self.well_known or self.service or self.institution
 
 
-@functools.lru_cache(maxsize=2048)
+@functools.lru_cache(maxsize=1024)
 def standing(host: str) -> Standing:
     """The host is in lower-case ASCII, and the caller has cut it to MAX_HOST_LENGTH."""
     domain = registered_domain(host)

@@ -221,7 +221,7 @@ class Wording:
         )
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=512)
 def _name_of(label: str) -> bytes:
     return _AFFIX.sub("", label.replace("-", "")).encode()
 

@@ -65,7 +65,7 @@ def _orders(name: str) -> set[str]:
     return set(map("".join, orders))
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=512)
 def keys_in(display_name: str) -> frozenset[str]:
     """Spaces and marks are dropped, since `A n n L e e` and `Ann.Lee` read as `Ann Lee` does."""
     keys: set[str] = set()

@@ -53,10 +53,10 @@ def _hashed(text: str, buckets: range = FACT_BUCKETS) -> Subject:
 
 
 # Most ham comes from a sender and a subnet that were seen a moment ago.
-_cached = functools.lru_cache(maxsize=2048)(_hashed)
+_cached = functools.lru_cache(maxsize=512)(_hashed)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=512)
 def outside_address(address: str) -> str:
     """Return another site's address without the parts that vary from message to message."""
     local_part, at, domain = stable_address(comparable(address)).rpartition("@")
