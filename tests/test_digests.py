@@ -2,7 +2,7 @@ import hashlib
 import random
 
 from accfilter.state.memory import subjects
-from accfilter.state.memory.digests import digest
+from accfilter.state.memory.digests import subject_of
 from accfilter.state.memory.index import MemoryIndex
 from accfilter.state.memory.users import CODE_BYTES
 
@@ -13,7 +13,7 @@ def test_the_digest_is_hashlibs_at_every_length():
         for length in range(400):
             text = "".join(dice.choices(letters, k=length))
             expected = hashlib.blake2b(text.encode("utf-8", "replace"), digest_size=8).digest()
-            assert digest(text) == (int.from_bytes(expected[:2]), expected[2:])
+            assert subject_of(text, range(1 << 16)) == (int.from_bytes(expected[:2]), expected[2:])
 
 
 def test_each_known_domain_is_found_until_its_bucket_is_emptied():

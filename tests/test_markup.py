@@ -272,4 +272,4 @@ def test_urls_come_in_the_order_that_stored_models_know():
 def test_the_lists_of_links_are_bounded():
     links = "".join(f"<a href=/{number}>x</a>" for number in range(300))
     content = content_of("Content-Type: text/html\n\n" + links)
-    assert (len(content.anchors), len(content.urls)) == (60, 100)
+    assert (len(content.anchors), len(content.urls)) == (30, 100)

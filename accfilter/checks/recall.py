@@ -2,13 +2,12 @@
 
 import weakref
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 from accfilter.checks import campaigns
 from accfilter.checks.site import Site
 from accfilter.common.verdict import Reason
-from accfilter.message.envelope import Envelope
 from accfilter.message.message import BODY, HEADERS, Message
 from accfilter.model.features import senders
 from accfilter.state.memory import subjects
@@ -41,19 +40,6 @@ def recall_of(message: Message, site: Site) -> "Recall":
     return recall
 
 
-@lru_cache(maxsize=256)
-def _subjects_of(envelope: Envelope) -> tuple[Subject, ...]:
-    """The memory is asked again at each step, but what it is asked stays the same."""
-    domain, subnet = senders.sender_domain(envelope), senders.subnet(envelope)
-    return (
-        subjects.address(subjects.outside_address(envelope.sender or "")),
-        subjects.subnet(subnet),
-        subjects.domain(domain),
-        subjects.bounce_domain(domain, subnet),
-        subjects.bounce_domain(domain, AUTHENTICATED),
-    )
-
-
 class Recall:
     def __init__(self, message: Message, site: Site) -> None:
         # The message keeps the recall, and a cycle would keep both until a garbage collection.
@@ -80,18 +66,18 @@ class Recall:
         envelope, knows = self._message.envelope, self._index.knows
         if envelope.sender is None:
             return
-        address = self._sender.return_address
-        of_address, of_subnet, of_domain, *of_bounces = _subjects_of(envelope)
-        if knows(of_address):
+        address, domain = self._sender.return_address, senders.sender_domain(envelope)
+        if knows(of_address := subjects.address(address)):
             yield _OfEnvelope(of_address, Fact.WRITTEN, Reason.CORRESPONDENT)
             yield _OfEnvelope(subjects.address_from(address, AUTHENTICATED), Fact.HAM)
-        if knows(of_subnet):
+        if knows(subjects.subnet(self._subnet)):
             source = subjects.address_from(address, self._subnet)
             yield _OfEnvelope(source, Fact.HAM | Fact.SPARED, Reason.CORRECTED)
-        if knows(of_domain) and organisation(address):
+        if knows(of_domain := subjects.domain(domain)) and organisation(address):
             yield _OfEnvelope(of_domain, Fact.WRITTEN)
-        for subject in filter(knows, of_bounces):
-            yield _OfEnvelope(subject, Fact.HAM)
+        for origin in (self._subnet, AUTHENTICATED):
+            if knows(of_bounces := subjects.bounce_domain(domain, origin)):
+                yield _OfEnvelope(of_bounces, Fact.HAM)
 
     def _address_candidates(self) -> Iterator[_OfAddress]:
         for address in self._sender.addresses:

@@ -21,9 +21,7 @@ _C_LIBRARY = ctypes.CDLL(None)
 _OPEN_FILES = 65_536
 # A thread that writes the log or the store must give way to the loop sooner than Python's 5 ms.
 _SWITCH_INTERVAL_SECONDS = 0.001
-# M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_ARENA_MAX (mallopt(3)). By default glibc gives a large
-# message's pages back at once and faults them in for the next, and each thread hoards its own.
-_MALLOC_OPTIONS = {-1: 8 << 20, -3: 1 << 20, -8: 1}
+_M_ARENA_MAX = -8
 
 
 def run_loop(main: Coroutine[Any, Any, None]) -> None:
@@ -33,8 +31,8 @@ def run_loop(main: Coroutine[Any, Any, None]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     logging.getLogger("mail.log").disabled = True  # aiosmtpd's own, which quotes every command.
     with contextlib.suppress(AttributeError):  # Other C libraries have no such call.
-        for option, value in _MALLOC_OPTIONS.items():
-            _C_LIBRARY.mallopt(option, value)
+        # By default each thread has a heap, whose free space the others cannot use (mallopt(3)).
+        _C_LIBRARY.mallopt(_M_ARENA_MAX, 1)
     sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
     for host in ("example.org", "bücher.example"):
         registered_domain(host)  # Loads the suffix list and IDNA's tables before a client waits.

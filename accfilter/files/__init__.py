@@ -7,5 +7,5 @@ WITH_LINKS, WITHOUT_LINKS = b"L", b"."
 """The byte that the opener is sent with each connection."""
 LENGTH_BYTES = 8
 """Each message on a connection follows its length."""
-IDLE_SECONDS = 2
+IDLE_SECONDS = 10
 """A child that has had no message for this long ends."""

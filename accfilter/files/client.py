@@ -222,7 +222,9 @@ class Opener:
                 lines = await self._lines_from(idle.pop(), message, idle)
                 if _LIMITS_OF_A_CHILD.isdisjoint(risky.cause for risky in _report_of(lines).risky):
                     return lines
-        return await self._lines_from(_Child(self._connect(wanted), time.monotonic()), message, idle)
+        return await self._lines_from(
+            _Child(self._connect(wanted), time.monotonic()), message, idle
+        )
 
     async def _lines_from(self, child: _Child, message: Source, idle: list[_Child]) -> list[bytes]:
         with contextlib.ExitStack() as unless_kept:

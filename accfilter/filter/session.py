@@ -386,7 +386,7 @@ class FilterSession:
         if transaction.engine.settings.store.extract_days and transaction.load.budget >= 1:
             header = transaction.message.header.block[1:]
             start = b"%b\n\n%b" % (header, self._body_start[:MOST_BYTES_READ])
-            record = verdicts.record_for_copy(transaction, self._final.scored)
+            record = verdicts.envelope_record(transaction, self._final.verdict)
             transaction.engine.runtime.observer.delivered(KeptMessage(record, start))
 
     def _report(self, response: Response) -> Response:

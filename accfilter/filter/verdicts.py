@@ -22,6 +22,7 @@ from accfilter.message.envelope import MAX_FACT_LENGTH
 from accfilter.message.message import BODY, CONNECT, HEADERS, MAIL
 
 MOST_RECORDED_RECIPIENTS = 100
+_FOR_EXTRACTS = ("id", "time", "verdict", "client_ip", "helo", "sender")
 _NOT_JUDGED = UNMARKED | UNSCORED
 
 
@@ -97,6 +98,12 @@ def _stage_of(transaction: Transaction, decision: Decision) -> int | None:
     if decision.action is Action.REJECT and decision.reason in (Reason.RULE, *THREATS):
         return BODY if transaction.message.stage >= HEADERS else MAIL
     return decision.score.stage if decision.score else None
+
+
+def envelope_record(transaction: Transaction, verdict: Verdict) -> dict[str, Any]:
+    """Return as much of a record as an extract needs."""
+    record = {name: getattr(verdict, name) for name in _FOR_EXTRACTS}
+    return record | {"client_name": transaction.message.client_name}
 
 
 def record_for_copy(transaction: Transaction, scored: ScoredVerdict) -> dict[str, Any]:

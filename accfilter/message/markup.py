@@ -211,7 +211,7 @@ def anchors(page: Page, limit: int) -> list[tuple[str, str]]:
     tags: dict[str, Tag] = {}
     source = Tokens(markup, tags)
     start: cython.Py_ssize_t = 0
-    tries: cython.Py_ssize_t = 4 * limit
+    tries: cython.Py_ssize_t = 8 * limit
     while tries > 0 and len(found) < limit and (start := _next_tag(markup, start, "a")) >= 0:
         tag = cast(Tag, next(source.starting_at(start)))
         start += len(tag.source)

@@ -32,7 +32,7 @@ Given = ParamSpec("Given")
 # The points of the SMTP dialogue at which new facts arrive.
 CONNECT, MAIL, HEADERS, BODY = range(4)
 
-MAX_ANCHORS = 60
+MAX_ANCHORS = 30
 MAX_URLS = 100
 
 # These fold long lines anywhere, even within a host's name (RFC 5545 3.1, RFC 6350 3.2).

@@ -132,7 +132,7 @@ class Links:
         """`author` is the From domain, unless it is missing or anyone can have it."""
         self.author = author
         self._hosts, self._html = content.link_hosts, html
-        anchors = content.anchors[:_MOST_LINKS] if "href" in html or len(html) > 10_000 else []
+        anchors = content.anchors if "href" in html or len(html) > 10_000 else []
         self.offered = [link for anchor in dict.fromkeys(anchors) if (link := _parsed(*anchor))]
         if not self.offered and (content.link_hosts or "://[" in shown):
             if "<area" in html:

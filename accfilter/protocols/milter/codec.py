@@ -128,7 +128,6 @@ def header_lines(payloads: list[bytes], colon: bytes) -> bytes:
 
 def fields_named(names: frozenset[bytes], payloads: list[bytes]) -> list[bytes]:
     """The names are in lower case."""
-    data: bytes
     return [data for data in payloads if data.partition(b"\0")[0].lower() in names]
 
 

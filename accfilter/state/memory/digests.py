@@ -4,7 +4,15 @@ A search for look-alikes hashes some 500 spellings of each stranger's domain. By
 most of that time goes on making objects.
 """
 
+from typing import NamedTuple
+
 import cython
+
+
+class Subject(NamedTuple):
+    bucket: int
+    key: bytes
+
 
 _MASK = cython.declare(cython.ulonglong, 0xFF)
 _BLOCK_BYTES = cython.declare(cython.Py_ssize_t, 128)
@@ -127,10 +135,11 @@ def _encoded(text: str) -> bytearray:
     return bytearray(text.encode("utf-8", "replace"))
 
 
-def digest(text: str) -> tuple[int, bytes]:
-    """Return its first two bytes as a number, which chooses the bucket, and the rest as the key."""
+def subject_of(text: str, buckets: range) -> Subject:
+    """The digest's first two bytes choose the bucket, and the rest is the key."""
     word = _blake2b(_encoded(text))
-    return _number(word), _key(word)
+    # A named tuple's own constructor takes longer than the hash.
+    return tuple.__new__(Subject, (buckets[_number(word) % len(buckets)], _key(word)))
 
 
 def keys_with(fact: cython.int, summary: bytes, record_bytes: cython.Py_ssize_t) -> list[bytes]:
@@ -160,8 +169,7 @@ class Sieve:
             self._bits[32 * bucket + (byte >> 3)] |= 1 << (byte & 7)
 
     @cython.cfunc
-    def _holds(self, text: bytearray, summaries: dict[int, bytes]) -> cython.bint:
-        word = _blake2b(text)
+    def _holds(self, word: cython.ulonglong, summaries: dict[int, bytes]) -> cython.bint:
         byte: cython.uchar = word >> 16 & _MASK
         bucket: cython.Py_ssize_t = _number(word) % self._buckets
         bits: cython.uchar = self._bits[32 * bucket + (byte >> 3)]
@@ -178,16 +186,22 @@ class Sieve:
 
         Each of `gapped` is a start and an end, and stands for the names with a letter between them.
         """
-        letter: cython.uchar
+        words = cython.declare("unsigned long long[26]")
+        letter: cython.int
         start: str
         end: str
-        found = [name for name in names if self._holds(_encoded(prefix + name), summaries)]
+        found = [
+            name for name in names if self._holds(_blake2b(_encoded(prefix + name)), summaries)
+        ]
         for start, end in gapped:
             text = _encoded(prefix + start)
             gap: cython.Py_ssize_t = len(text)
             text += _encoded(" " + end)
-            for letter in b"abcdefghijklmnopqrstuvwxyz":
-                text[gap] = letter
-                if self._holds(text, summaries):
-                    found.append(start + chr(letter) + end)
+            for letter in range(26):
+                text[gap] = ord("a") + letter
+                words[letter] = _blake2b(text)
+            # In a loop of their own, these reads wait for the RAM side by side.
+            for letter in range(26):
+                if self._holds(words[letter], summaries):
+                    found.append(start + chr(ord("a") + letter) + end)
         return found

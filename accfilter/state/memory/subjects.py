@@ -6,11 +6,11 @@ buckets are part of the store's format.
 
 import enum
 import functools
-from typing import NamedTuple
 
 from accfilter.common.networks import comparable
 from accfilter.message.envelope import stable_address, without_details
-from accfilter.state.memory.digests import digest
+from accfilter.state.memory.digests import Subject as Subject  # noqa: PLC0414 - Others take it from here.
+from accfilter.state.memory.digests import subject_of
 
 FACT_BUCKETS = range(8192)
 REPUTATION_BUCKETS = range(8192, 9216)
@@ -24,11 +24,6 @@ DOMAIN = "domain "
 """What comes before a domain's name in the text that is hashed."""
 AUTHENTICATED = "authenticated"
 """The source of mail that SPF or DKIM vouches for, wherever it was sent from."""
-
-
-class Subject(NamedTuple):
-    bucket: int
-    key: bytes
 
 
 class Fact(enum.IntEnum):
@@ -47,13 +42,8 @@ class Fact(enum.IntEnum):
     SEEN = 128
 
 
-def _hashed(text: str, buckets: range = FACT_BUCKETS) -> Subject:
-    number, key = digest(text)
-    return Subject(buckets[number % len(buckets)], key)
-
-
-# Most ham comes from a sender and a subnet that were seen a moment ago.
-_cached = functools.lru_cache(maxsize=512)(_hashed)
+def _hashed(text: str) -> Subject:
+    return subject_of(text, FACT_BUCKETS)
 
 
 @functools.lru_cache(maxsize=512)
@@ -65,7 +55,7 @@ def outside_address(address: str) -> str:
 
 def address(name: str) -> Subject:
     """Here and below, an address is as `outside_address` gives it."""
-    return _cached(f"address {name}")
+    return _hashed(f"address {name}")
 
 
 def address_from(name: str, source: str) -> Subject:
@@ -74,7 +64,7 @@ def address_from(name: str, source: str) -> Subject:
 
 
 def domain(name: str) -> Subject:
-    return _cached(DOMAIN + name)
+    return _hashed(DOMAIN + name)
 
 
 def impostor(name: str) -> Subject:
@@ -84,20 +74,20 @@ def impostor(name: str) -> Subject:
 
 def users_name(key: str) -> Subject:
     """A user's full name, in a form that `names.keys_of` gives."""
-    return _cached(f"name {key}")
+    return _hashed(f"name {key}")
 
 
 def subnet(network: str) -> Subject:
-    return _cached(f"subnet {network}")
+    return _hashed(f"subnet {network}")
 
 
 def bounce_domain(name: str, source: str) -> Subject:
     """The domain of a bulk mailer's envelope sender, whose local part changes with each message."""
-    return _cached(f"bounces {source} {name}")
+    return _hashed(f"bounces {source} {name}")
 
 
 def mailing_list(name: str) -> Subject:
-    return _cached(f"list {name}")
+    return _hashed(f"list {name}")
 
 
 def thread(message_id: bytes, recipient: str = "") -> Subject:
@@ -121,7 +111,7 @@ def seen(owner: str, time: float) -> tuple[Subject, Subject]:
     Workers cannot see an entry's age, so a new subject for each period is what renews it.
     """
     period = int(time / 86_400 / SEEN_PERIOD_DAYS)
-    return _cached(f"seen {period} {owner}"), _cached(f"seen {period - 1} {owner}")
+    return _hashed(f"seen {period} {owner}"), _hashed(f"seen {period - 1} {owner}")
 
 
 def habit(name: str, is_authenticated: bool, time: float) -> tuple[Subject, Subject]:
@@ -130,7 +120,7 @@ def habit(name: str, is_authenticated: bool, time: float) -> tuple[Subject, Subj
 
 
 def reputation(kind: str, name: str) -> Subject:
-    return _hashed(f"reputation {kind} {name}", REPUTATION_BUCKETS)
+    return subject_of(f"reputation {kind} {name}", REPUTATION_BUCKETS)
 
 
 def sent_by(user: str) -> str:
