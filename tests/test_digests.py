@@ -16,6 +16,16 @@ def test_the_digest_is_hashlibs_at_every_length():
             assert subject_of(text, range(1 << 16)) == (int.from_bytes(expected[:2]), expected[2:])
 
 
+def test_only_a_change_in_whom_users_write_to_outdates_a_search_for_look_alikes():
+    index, code = MemoryIndex(), bytes(CODE_BYTES)
+    written, seen = b"aaaaaa" + code + b"\x01", b"bbbbbb" + code + b"\x80"
+    versions = []
+    for summary in (written, written + seen, written + b"bbbbbb" + code + b"\x81", written, b""):
+        index.update({7: summary})
+        versions.append(index.written_version)
+    assert versions == [1, 1, 2, 3, 4]
+
+
 def test_each_known_domain_is_found_until_its_bucket_is_emptied():
     known, index, summaries = [f"firm{number}.example" for number in range(3000)], MemoryIndex(), {}
     for bucket, key in map(subjects.domain, known):

@@ -16,6 +16,7 @@ import psutil
 import pytest
 import uvloop
 
+from accfilter.files import client
 from accfilter.files.client import Opener, OpenerError
 from accfilter.message.file_report import Cause, Report
 from accfilter.message.files import FileReader
@@ -243,6 +244,52 @@ def test_damaged_files_always_get_an_answer(opener):
             data[chance.randrange(min(8, len(data) - 1), len(data))] = chance.randrange(256)
         message = mail({path.split("/")[0]: bytes(data), "b.zip": zipped(INNER)})
         assert "b.zip/Invoice.pdf.exe" in opened(opener, message).programs
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """An opener whose children are not retired for their age, however slow the machine is."""
+    monkeypatch.setattr(client, "_REUSE_SECONDS", 60)
+    monkeypatch.setattr(client, "_MOST_BUSY_SECONDS", 60)
+    with Opener(seconds=60) as opener:
+        yield opener
+
+
+def children_of(opener):
+    return psutil.Process(opener.process.pid).children()
+
+
+async def test_a_child_goes_on_only_until_it_finds_something(patient):
+    assert await patient.open(mail({"a.pdf": files.pdf(link=URL)})) == Report(links=[URL])
+    [child] = children_of(patient)
+    assert await patient.open(mail({"a.docx": files.docx()})) == Report()
+    assert children_of(patient) == [child]
+    assert (await patient.open(mail({"a.zip": zipped(INNER)}))).programs
+    assert not psutil.wait_procs([child], 5)[1]
+
+
+@pytest.mark.parametrize("limit", ["_REUSE_SECONDS", "_MOST_BUSY_SECONDS"])
+async def test_a_child_is_not_kept_for_long(limit, patient, monkeypatch):
+    await patient.open(mail({}))
+    [child] = children_of(patient)
+    monkeypatch.setattr(client, limit, 0)
+    await patient.open(mail({}))
+    assert not psutil.wait_procs([child], 5)[1]
+
+
+@pytest.mark.parametrize("is_idle", [True, False])
+async def test_a_used_childs_death_is_not_blamed_on_the_message(is_idle, patient):
+    await patient.open(mail({}))
+    [child] = children_of(patient)
+    if is_idle:
+        child.kill()
+    slow = asyncio.create_task(patient.open(mail({"slow.html": b'<a b="' * 4000})))
+    if not is_idle:
+        began = sum(child.cpu_times()[:2])
+        while not slow.done() and sum(child.cpu_times()[:2]) < began + 0.03:
+            await asyncio.sleep(0.001)
+        child.kill()
+    assert await slow == Report()
 
 
 async def busy_child(opener):

@@ -121,6 +121,19 @@ REFUSED = "reject refusal_floor"
 FROM_KIM = sent_by(BOT, KIM)
 
 
+def test_what_is_learned_while_a_message_arrives_counts_for_it(new_site):
+    site = new_site(all_stages=True)
+    site.writes("other@elsewhere.example")
+    sent, session = stored(FROM_KIM), FilterSession(Route("test"), lambda: site.engine)
+    for event in (
+        *(Connect(*sent.envelope[:2]), Helo(sent.envelope.helo), Mail(sent.envelope.sender)),
+        *(Rcpt(ANN), Headers(sent.sent_block()), Body(sent.body)),
+    ):
+        assert session.handle(event) is None
+    site.writes(KIM)
+    assert answered(session, End(), sent).verdict.reason == "correspondent"
+
+
 def test_a_reply_reaches_its_author_from_any_host(new_site):
     site, reply = new_site(), with_fields(FROM_KIM, REPLYING)
     assert site.gets(reply) == REFUSED

@@ -5,13 +5,15 @@ import email.message
 import email.policy
 import json
 import random
+import re
 
 import pytest
 import webencodings
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accfilter.message.decoding import decode_text
+from accfilter.message.decoding import decode_base64, decode_text, with_lf
+from accfilter.message.fields import has_lone_lf
 from accfilter.message.file_parts import FileScanner
 from accfilter.message.headers import Header, decode_words, split_message
 from accfilter.message.message import BODY, HEADERS, Message
@@ -81,6 +83,18 @@ def test_no_label_makes_decoding_fail():
 )
 def test_broken_base64(encoded):
     assert text_of(b"Content-Transfer-Encoding: base64\n\n" + encoded) == "hello there"
+
+
+def test_line_ends_and_base64_of_any_shape():
+    dice = random.Random(0)
+    for _ in range(20_000):
+        data = bytes(dice.choices(b"\r\r\n\n=QUJz !", k=dice.randrange(12)))
+        assert with_lf(data) == re.sub(rb"\r\r?\n|\r", b"\n", data)
+        assert has_lone_lf(data) == bool(re.search(rb"(?<!\r)\n", data))
+        runs = re.sub(rb"[^\w=]", b"", data).split(b"=")
+        assert decode_base64(data) == b"".join(
+            base64.b64decode(run + b"AAA"[: -len(run) % 4])[: len(run) * 3 // 4] for run in runs
+        )
 
 
 def test_encoded_words():

@@ -8,6 +8,7 @@ from accfilter.daemon.listeners import longest_wait
 from accfilter.protocols.adapter import ProtocolAdapter
 from accfilter.protocols.milter import codec
 from accfilter.protocols.milter.dialogue import MilterDialogue
+from accfilter.protocols.replay import OFFER
 from accfilter.protocols.service import Service
 from tests.dialogue import engine_with
 
@@ -50,6 +51,7 @@ def test_a_packet_that_gets_no_answer_is_acknowledged_at_once(stack, model):
         transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
             lambda: shell, connection
         )
+        shell.data_received(OFFER)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
         shell.data_received(packet)
         is_quick = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK)

@@ -1,5 +1,5 @@
-"""What the daemon does with its store besides recording: it takes in quarantined mail,
-corrections and models, and tests the model's guarantee.
+"""What the daemon does with its store besides recording: it takes in corrections and models, and
+tests the model's guarantee.
 """
 
 import contextlib
@@ -14,11 +14,10 @@ from accfilter.daemon.messages import ConfigSnapshot
 from accfilter.daemon.risk_monitor import RiskMonitor
 from accfilter.filter.observer import Incident
 from accfilter.state.memory import reports
-from accfilter.state.store import correction_spool, models, quarantine_spool
+from accfilter.state.store import correction_spool, models
 from accfilter.state.store.contract import Batches, Store
 
 _CORRECTIONS_A_ROUND = 50
-_QUARANTINE_SECONDS_A_ROUND = 0.5
 _RISK_EVERY_SECONDS, _RISK_SECONDS_A_ROUND = 3600, 0.02
 
 
@@ -42,7 +41,6 @@ class BackgroundTasks:
 
     def __call__(self, store: Store) -> None:
         for task, kind in (
-            (self._take_quarantined, Incident.STORE_FAILED),
             (self._take_corrections, Incident.BAD_CORRECTION),
             (self._take_model, Incident.STORE_FAILED),
             (self._check_risk, Incident.STORE_FAILED),
@@ -53,12 +51,6 @@ class BackgroundTasks:
                 raise
             except (AccfilterError, OSError) as error:
                 self._coordinator.from_thread(self._coordinator.incident, kind, str(error))
-
-    def _take_quarantined(self, store: Store) -> None:
-        until = time.monotonic() + _QUARANTINE_SECONDS_A_ROUND
-        for _ in quarantine_spool.move_into(store, self._coordinator.snapshot.settings.state_dir):
-            if time.monotonic() > until:
-                return
 
     def _take_corrections(self, store: Store) -> None:
         snapshot = self._coordinator.snapshot

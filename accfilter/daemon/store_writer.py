@@ -16,7 +16,7 @@ from accfilter.daemon.local_copy import LocalCopy
 from accfilter.daemon.messages import NewMarks, NewMemory, Report
 from accfilter.state.memory import buckets, migration
 from accfilter.state.memory.corrections import announced
-from accfilter.state.store import SQLITE_NAME, connect, expiry, moving
+from accfilter.state.store import SQLITE_NAME, connect, expiry, moving, quarantine_spool
 from accfilter.state.store.contract import Batches, Entry, KeptMail, Mark, Store
 from accfilter.state.store.kept import keep_extracts
 
@@ -28,6 +28,7 @@ _ROUND_SECONDS = 0.2
 _RETRY_SECONDS = 1.0
 _MAINTAIN_EVERY_SECONDS = 30
 _MAINTENANCE_SECONDS_A_ROUND = 0.2
+_QUARANTINE_SECONDS_A_ROUND = 0.5
 _BATCH = 500
 _MOST_WAITING = 20_000
 _MOST_WAITING_ENTRIES = 100_000
@@ -180,10 +181,28 @@ class StoreWriter:
         self._task(store)
 
     def _write_history(self, store: Store) -> None:
-        _drain(
-            self._verdicts,
-            lambda batch: store.history.add([scored.as_record() for scored in batch]),
-        )
+        """Copies go first, or a page could show a refusal and say that its copy is gone."""
+        count = len(self._verdicts)
+        try:
+            self._take_quarantined(store)
+        finally:
+            _drain(
+                self._verdicts,
+                lambda batch: store.history.add([scored.as_record() for scored in batch]),
+                count,
+            )
+
+    def _take_quarantined(self, store: Store) -> None:
+        seconds, folder = _QUARANTINE_SECONDS_A_ROUND, self.settings.state_dir
+        until = time.monotonic() + seconds
+        try:
+            for _ in quarantine_spool.move_into(store, folder, patience=seconds):
+                if time.monotonic() > until:
+                    return
+        except StoreError:
+            raise
+        except (AccfilterError, OSError) as error:
+            self._on_failure(str(error))
 
     def _write_extracts(self, store: Store) -> None:
         _drain(self._delivered, lambda batch: keep_extracts(store, batch))
@@ -264,9 +283,12 @@ def _may_exist(path: Path) -> bool:
         return True
 
 
-def _drain(waiting: deque[Item], write: Callable[[list[Item]], None]) -> None:
-    """Write what is waiting now. What could not be written waits for the next round."""
-    for start in range(0, count := len(waiting), _BATCH):
+def _drain(
+    waiting: deque[Item], write: Callable[[list[Item]], None], count: int | None = None
+) -> None:
+    """Write so many, or all that is waiting now. What could not be written waits for the next round."""
+    count = len(waiting) if count is None else count
+    for start in range(0, count, _BATCH):
         batch = [waiting.popleft() for _ in range(min(_BATCH, count - start))]
         try:
             write(batch)

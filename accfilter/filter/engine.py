@@ -138,7 +138,4 @@ class Engine:
                 steps |= {Connect, Mail}
             if waits or load.budget < 1:
                 steps.add(Rcpt)
-        # The envelope's look-ups need one answer that waits for them, and any will do.
-        if site.looks_up and Rcpt not in steps:
-            steps.add(Mail)
         return frozenset(steps)

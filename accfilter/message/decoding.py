@@ -2,6 +2,7 @@
 
 import binascii
 import codecs
+import contextlib
 import functools
 import logging
 import re
@@ -39,20 +40,14 @@ def with_lf(data: bytes) -> bytes:
 
 def decode_base64(data: bytes) -> bytes:
     """Decode what can be decoded, despite stray characters, lost padding or joined streams."""
-    pieces, start = [], 0
-    while start < len(data):
-        end = padding if (padding := data.find(b"=", start)) >= 0 else len(data)
-        if end > start:
-            pieces.append(_decoded_run(data[start:end]))
-        start = end + 1
-    return b"".join(pieces)
-
-
-def _decoded_run(run: bytes) -> bytes:
-    try:
-        return binascii.a2b_base64(run + b"==")
-    except binascii.Error:  # Its last character is alone in its group, and so less than a byte.
-        return binascii.a2b_base64(run.translate(None, _NOT_BASE64)[:-1])
+    text, _, rest = data.partition(b"=")
+    if not rest.strip(b"=\r\n"):  # Nearly all is one sound stream, which needs no cleaning.
+        with contextlib.suppress(binascii.Error):
+            return binascii.a2b_base64(text + b"==")
+    runs = data.translate(None, _NOT_BASE64).split(b"=")
+    return b"".join(
+        binascii.a2b_base64((run[:-1] if len(run) % 4 == 1 else run) + b"==") for run in runs if run
+    )
 
 
 @functools.lru_cache(maxsize=64)

@@ -165,7 +165,7 @@ def _size_of(path: Path) -> int:
         return 0
 
 
-def move_into(store: Store, state_dir: Path, patience: float = 0) -> Batches:
+def move_into(store: Store, state_dir: Path, patience: float) -> Batches:
     """Put the waiting copies into the store, oldest first. The daemon and a command may both try.
 
     A file that a worker is still adding to is waited for, up to `patience` seconds in all.
