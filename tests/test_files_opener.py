@@ -10,6 +10,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import time
 import zlib
 
 import psutil
@@ -292,12 +293,12 @@ async def test_a_used_childs_death_is_not_blamed_on_the_message(is_idle, patient
     assert await slow == Report()
 
 
-async def busy_child(opener):
+async def busy_child(opener, seconds=0.2):
     """Wait until a child is well into a bomb."""
     while True:
         await asyncio.sleep(0.01)
         for child in psutil.Process(opener.process.pid).children():
-            if sum(child.cpu_times()[:2]) > 0.2:
+            if sum(child.cpu_times()[:2]) > seconds:
                 return child
 
 
@@ -331,6 +332,19 @@ async def test_a_parser_that_crashes_or_hangs_costs_a_risky_file(fate):
 async def test_a_busy_host_is_not_blamed_on_the_message():
     with Opener(seconds=0.02) as opener, pytest.raises(OpenerError, match="too busy"):
         await opener.open(bomb())
+
+
+def test_a_stalled_worker_does_not_take_a_child_that_has_finished_for_stuck():
+    async def stalled():
+        task = asyncio.create_task(opener.open(mail({"slow.html": b'<a b="' * 3000})))
+        child = await busy_child(opener, 0.02)
+        while child.status() != psutil.STATUS_SLEEPING:
+            time.sleep(0.01)
+        time.sleep(1)
+        return await task
+
+    with Opener(seconds=1) as opener:
+        assert uvloop.run(stalled()) == Report()
 
 
 async def test_cancelling_ends_the_child(opener):

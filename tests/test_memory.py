@@ -66,12 +66,17 @@ class Site:
         runtime.memory.update(self.store.memory.after(0)[0])
         runtime.marks.update(self.store.marks.after(0)[0])
 
-    def play(self, message, to, login="", found=None, **client):
+    def play(self, message, to, login="", found=None, meanwhile=None, **client):
+        """`meanwhile` is called during the last look-up."""
         sent, session = stored(message), FilterSession(Route("test"), lambda: self.engine)
 
+        def look_up(request):
+            if meanwhile and request.about_content:
+                meanwhile()
+            return found if isinstance(found, LookupResults) else LookupResults(found or {})
+
         def respond(event):
-            results = found if isinstance(found, LookupResults) else LookupResults(found or {})
-            return answered(session, event, sent, lambda _: results)
+            return answered(session, event, sent, look_up)
 
         client = Connect(*sent.envelope[:2], may_log_in=bool(login), **client)
         response = respond(client) or respond(Helo(sent.envelope.helo))
@@ -119,19 +124,6 @@ def with_dns(new_site):
 
 REFUSED = "reject refusal_floor"
 FROM_KIM = sent_by(BOT, KIM)
-
-
-def test_what_is_learned_while_a_message_arrives_counts_for_it(new_site):
-    site = new_site(all_stages=True)
-    site.writes("other@elsewhere.example")
-    sent, session = stored(FROM_KIM), FilterSession(Route("test"), lambda: site.engine)
-    for event in (
-        *(Connect(*sent.envelope[:2]), Helo(sent.envelope.helo), Mail(sent.envelope.sender)),
-        *(Rcpt(ANN), Headers(sent.sent_block()), Body(sent.body)),
-    ):
-        assert session.handle(event) is None
-    site.writes(KIM)
-    assert answered(session, End(), sent).verdict.reason == "correspondent"
 
 
 def test_a_reply_reaches_its_author_from_any_host(new_site):

@@ -112,6 +112,18 @@ def test_a_write_that_fails_harms_no_other_copy(spool, store, tmp_path, monkeypa
     assert moved(store, tmp_path) == {"a": b"One", "c": b"Three"}
 
 
+@pytest.mark.parametrize(("owner", "name"), [(threading.Thread, "start"), (os, "write")])
+def test_after_a_lack_of_threads_or_memory_copies_are_kept_again(owner, name, spool, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, fail)
+        with pytest.raises(MemoryError):
+            keep(spool, "a", b"One").result(5)
+    assert keep(spool, "b", b"Two").result(5) is None
+
+
 @pytest.mark.parametrize("kind", ["sqlite", "redis"])
 def test_a_file_that_is_taken_twice_undoes_no_release(kind, spool, tmp_path, request):
     url = request.getfixturevalue("redis").url if kind == "redis" else None

@@ -1,5 +1,6 @@
 """Damage, a wrong clock and a forgetful Redis cost no more than they must, and are named."""
 
+import io
 import time
 from types import SimpleNamespace
 
@@ -7,9 +8,11 @@ import pytest
 from redis import Redis as Client
 
 from accfilter.config.loading import validated
+from accfilter.daemon import store_writer
 from accfilter.state.memory import buckets
-from accfilter.state.store import expiry, open_store
+from accfilter.state.store import connect, expiry, open_store
 from accfilter.state.store.contract import Entry
+from accfilter.state.store.quarantine_spool import QuarantineSpool
 from accfilter.state.store.query import Query
 from testbed.clock import Clock
 from testbed.daemon import run
@@ -161,6 +164,24 @@ def test_a_full_redis_can_still_be_purged(redis, tmp_path, model_path):
         client.config_set("maxmemory", 1)
         list(store.quarantine.purge(0, 0))
         assert store.quarantine.rows() == []
+
+
+def test_a_copy_that_does_not_fit_holds_up_no_job(tmp_path, monkeypatch):
+    def connect_to_full_store(settings):
+        (store := connect(settings))._db.run("PRAGMA max_page_count = 200")
+        return store
+
+    spool, failures = QuarantineSpool(tmp_path), []
+    spool.keep(record(), io.BytesIO(bytes(3_000_000)), 1 << 30).result()
+    spool.close()
+    monkeypatch.setattr(store_writer, "connect", connect_to_full_store)
+    writer = store_writer.StoreWriter(validated({"state_dir": tmp_path}), id, failures.append)
+    writer.start(id)
+    try:
+        assert "full" in wait_until(lambda: failures)[0]
+        assert writer.submit(lambda store: "done").result(20) == "done"
+    finally:
+        writer.close()
 
 
 def test_after_redis_goes_back_to_an_older_dump_the_daemon_knows_what_redis_knows(

@@ -14,7 +14,7 @@ from accfilter.state.memory.subjects import Fact
 from accfilter.state.memory.teaching import entry
 from tests.dialogue import deliver, engine_with
 from tests.samples import HAM, stored, with_fields
-from tests.test_memory import ANN, BOB, UNVOUCHED, VOUCHED, new_site, sent_by  # noqa: F401
+from tests.test_memory import ANN, BOB, UNVOUCHED, VOUCHED, leaflet, new_site, sent_by  # noqa: F401
 
 DNS = {"resolver": "127.0.0.1", "prior_cap": 0}
 LISTS = {**DNS, "lists": {"zen": "zen.example", "dbl": {"zone": "dbl.example", "kind": "links"}}}
@@ -192,6 +192,23 @@ def test_a_long_name_a_name_with_accents_and_one_just_written_to(firm):
     assert threats(site, letter("a@southwlnd.example")) == ""
     site.writes("a@southwind.example")
     assert threats(site, letter("a@southwlnd.example")) == "look_alike"
+
+
+def test_what_the_memory_learns_during_a_look_up_counts_for_that_message(firm):
+    site = firm()
+
+    def reason(message, meanwhile=None):
+        return site.play(message, [ANN], found=VOUCHED, meanwhile=meanwhile).verdict.reason
+
+    twin = "meridian-frieght.example"
+    assert reason(letter(f"kim@{twin}"), lambda: site.writes(f"lee@{twin}")) == "ham"
+    stranger = "new@elsewhere.example"
+    offer = letter(stranger, "Ann Lee")
+    assert reason(letter("x@elsewhere.example", "Ann Lee")) == "colleague"
+    assert reason(offer, lambda: site.marks(offer, "ham", found=VOUCHED)) in ("ham", "corrected")
+    site.marks(leaflet(1), "spam")
+    assert reason(leaflet(2)) == "campaign"
+    assert reason(leaflet(3), lambda: site.marks(leaflet(1), "ham")) == "ham"
 
 
 def test_a_look_alike_in_reply_to(firm):

@@ -10,7 +10,7 @@ from accfilter.message.message import Message
 from accfilter.model.features import senders
 from accfilter.state.memory import subjects, teaching
 from accfilter.state.memory.buckets import USERS_FOR_THE_SITE
-from accfilter.state.memory.fingerprints import fingerprint_of
+from accfilter.state.memory.fingerprints import Fingerprint, fingerprint_of
 from accfilter.state.memory.sender import Sender, organisation
 from accfilter.state.memory.subjects import Fact
 from accfilter.state.memory.users import SITE_CODE, TRAP_CODE
@@ -22,7 +22,7 @@ Copies = set[tuple[bytes, bytes]]
 
 def markers(site: Site, sender: Sender, message: Message) -> set[bytes]:
     """Return the codes of those for whom the message is a near copy of spam."""
-    copies = message.lasting(_near_copies, site)
+    copies = _near_copies(message, site)
     if copies and _may_be_real_author(site, sender):
         copies = _against_real_author(site, sender, message, copies)
     codes = {code for code, _ in copies}
@@ -44,8 +44,12 @@ def _may_be_real_author(site: Site, sender: Sender) -> bool:
     )
 
 
+def _fingerprint(message: Message) -> Fingerprint | None:
+    return fingerprint_of(message.content.texts, message.content.text_types)
+
+
 def _near_copies(message: Message, site: Site) -> Copies:
-    fingerprint = fingerprint_of(message.content.texts, message.content.text_types)
+    fingerprint = message.lasting(_fingerprint)
     return set(site.memory.near_copies(fingerprint)) if fingerprint else set()
 
 
@@ -82,5 +86,5 @@ def note_author(site: Site, sender: Sender, message: Message) -> Iterator[Entry]
     if index.knows(current):
         return
     # One user's campaign still reaches the others, and must not earn its senders a name that way.
-    if index.knows(previous) or not (index.has_campaigns and message.lasting(_near_copies, site)):
+    if index.knows(previous) or not (index.has_campaigns and _near_copies(message, site)):
         yield teaching.seen(sender, "", now)

@@ -60,6 +60,8 @@ def _resemblance(message: Message, site: Site) -> tuple[str, str, str] | None:
     ours, hosts = message.lasting(_ours_and_strangers, site)
     memory = site.memory if site.has_correspondents else None
     for host in hosts:
+        if _is_known(standing(host).domain, ours, site):
+            continue
         is_suspect = _has_second_sign(host, ours, message, site)
         if real := _passes_for(host, is_suspect, ours, memory, site.memory.written_version):
             return host, real, "which is yours" if real in ours else "which you write to"
@@ -72,7 +74,7 @@ def _ours_and_strangers(message: Message, site: Site) -> tuple[frozenset[str], l
         return ours, []
     named = (*header.author_domains, header.reply_to.domain)
     hosts = dict.fromkeys([host[-MAX_HOST_LENGTH:] for host in named if host])
-    return ours, [host for host in hosts if _is_strangers(host, ours, message, site)]
+    return ours, [host for host in hosts if _may_be_strangers(host, message, site)]
 
 
 def _has_second_sign(host: str, ours: frozenset[str], message: Message, site: Site) -> bool:
@@ -134,9 +136,9 @@ def _as_seen(domain: str) -> tuple[str, str]:
     return names.as_seen(readable_label(label)), suffix
 
 
-def _is_strangers(host: str, ours: frozenset[str], message: Message, site: Site) -> bool:
+def _may_be_strangers(host: str, message: Message, site: Site) -> bool:
     known = standing(host)
-    if "." not in known.domain or _is_known(known.domain, ours, site):
+    if "." not in known.domain:
         return False
     if known.free_mail or known.well_known or known.institution or known.service:
         return False

@@ -166,7 +166,7 @@ class StoreWriter:
         self._read(store)
         self._has_started.set()
         if self._jobs:  # A correction takes its DNS results from the history.
-            self._write_history(store)
+            self._write_history(store, len(self._verdicts))
             self._write_extracts(store)
         for _ in range(len(self._jobs)):
             self._run_job(store, *self._jobs.popleft())
@@ -175,22 +175,22 @@ class StoreWriter:
         if self._learned:
             _drain(self._learned, lambda batch: buckets.remember(store.memory, batch, time.time()))
             self._read_memory(store)
-        self._write_history(store)
+        # Copies go first, or a page could show a refusal and say that its copy is gone.
+        verdicts = len(self._verdicts)
+        try:
+            self._take_quarantined(store)
+        finally:
+            self._write_history(store, verdicts)
         _drain(self._kept, lambda batch: self._keep(store, batch))
         self._write_extracts(store)
         self._task(store)
 
-    def _write_history(self, store: Store) -> None:
-        """Copies go first, or a page could show a refusal and say that its copy is gone."""
-        count = len(self._verdicts)
-        try:
-            self._take_quarantined(store)
-        finally:
-            _drain(
-                self._verdicts,
-                lambda batch: store.history.add([scored.as_record() for scored in batch]),
-                count,
-            )
+    def _write_history(self, store: Store, count: int) -> None:
+        _drain(
+            self._verdicts,
+            lambda batch: store.history.add([scored.as_record() for scored in batch]),
+            count,
+        )
 
     def _take_quarantined(self, store: Store) -> None:
         seconds, folder = _QUARANTINE_SECONDS_A_ROUND, self.settings.state_dir

@@ -39,6 +39,7 @@ _COMMAND = (sys.executable, "-P", "-m", "accfilter.files.opener")
 # The rest of the environment may hold passwords.
 _PASSED_ON = ("LD_LIBRARY_PATH", "LIBARCHIVE", "PYTHONHOME")
 _START_SECONDS = 20
+_GRACE_SECONDS = 0.1
 _MAX_ANSWER_BYTES = 8 << 20
 _DONE = b'\n["done"]\n'
 _LIMITS_OF_A_CHILD = frozenset({Cause.CRASHED, Cause.PAST_LIMITS})
@@ -253,17 +254,28 @@ class Opener:
                     raise OpenerError("the process that opens files did not start; see its log")
         # Only before it has parsed anything can a child be believed about whom to kill.
         child.pid = child.pid or int(json.loads(answer.partition(b"\n")[0])[1])
-        began, has_ended = time.monotonic(), answer.endswith(_DONE)
+
+        async def hear_the_rest() -> None:
+            while not answer.endswith(_DONE) and len(answer) < _MAX_ANSWER_BYTES and await hear():
+                pass
+
+        began, hearing = time.monotonic(), asyncio.create_task(hear_the_rest())
         try:
-            async with asyncio.timeout(self._seconds):
-                while not has_ended and len(answer) < _MAX_ANSWER_BYTES:
-                    has_ended = not await hear() or answer.endswith(_DONE)
-        except TimeoutError:
-            if not _had_its_chance(child.pid):
-                raise OpenerError("the host is too busy to open files in time") from None
+            if not (await asyncio.wait([hearing], timeout=self._seconds))[0]:
+                had_its_chance = _had_its_chance(child.pid)
+                # If it was we who stalled, the child is asleep because its answer is waiting.
+                await asyncio.wait([hearing], timeout=_GRACE_SECONDS * had_its_chance)
+                if not (hearing.done() or had_its_chance):
+                    raise OpenerError("the host is too busy to open files in time")
+            if hearing.done():
+                hearing.result()
         finally:
             child.busy_seconds += time.monotonic() - began
-            if not has_ended:
+            if not hearing.done() or len(answer) >= _MAX_ANSWER_BYTES:
                 with contextlib.suppress(OSError):
                     os.kill(child.pid, signal.SIGKILL)
+                hearing.cancel()
+                await asyncio.wait(
+                    [hearing]
+                )  # The loop must let go of the socket before it closes.
         return bytes(answer).splitlines()

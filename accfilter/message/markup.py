@@ -26,6 +26,7 @@ _MAX_SHEETS = 100
 _TAIL_CHARACTERS = 16 * 1024
 _MAX_ANCHOR_CHARACTERS = 1000
 _MAX_ANCHOR_STEPS = 24
+_SPARE_TRIES = 120
 
 _NEEDS_ELEMENTS = FOREIGN | UNSEEN_BY_DEFAULT
 _HIDDEN = re.compile(rb"""hidden(?<=[\s/"']hidden)(?<!=["']hidden)(?=[\s/>=])""")
@@ -211,7 +212,7 @@ def anchors(page: Page, limit: int) -> list[tuple[str, str]]:
     tags: dict[str, Tag] = {}
     source = Tokens(markup, tags)
     start: cython.Py_ssize_t = 0
-    tries: cython.Py_ssize_t = 8 * limit
+    tries: cython.Py_ssize_t = 4 * limit + _SPARE_TRIES
     while tries > 0 and len(found) < limit and (start := _next_tag(markup, start, "a")) >= 0:
         tag = cast(Tag, next(source.starting_at(start)))
         start += len(tag.source)

@@ -154,7 +154,7 @@ class Service:
             if copy is None:
                 raise OSError(errno.ENOSPC, "there was no room to spool it")
             await asyncio.wrap_future(self._quarantine.keep(record, copy, most_bytes))
-        except OSError as error:
+        except Exception as error:  # noqa: BLE001 - With no answer, Postfix would deliver it.
             cause = f"a message was deferred, since its copy could not be kept: {error}"
             self.incident(Incident.STORE_FAILED, cause)
             return session.handle(Kept(is_safe=False))

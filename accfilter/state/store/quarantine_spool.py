@@ -51,10 +51,10 @@ class QuarantineSpool:
         self._folder_bytes, self._counted_at = 0, -float(_RECOUNT_SECONDS)
 
     def keep(self, record: Record, message: IO[bytes], most_bytes: int) -> Future[None]:
-        """The result comes once the copy is on disk, or is an OSError."""
+        """The result comes once the copy is on disk, or is the error that prevented it."""
         if self._thread is None:
-            self._thread = threading.Thread(target=self._run, daemon=True)
-            self._thread.start()
+            (thread := threading.Thread(target=self._run, daemon=True)).start()
+            self._thread = thread
         self._waiting.put(copy := _Copy(record, message, most_bytes, Future()))
         return copy.done
 
@@ -93,7 +93,7 @@ class QuarantineSpool:
         try:
             if entries:
                 self._append(b"".join(entries))
-        except OSError as error:
+        except Exception as error:  # noqa: BLE001 - As above.
             for done in written:
                 done.set_exception(error)
         else:
@@ -128,7 +128,7 @@ class QuarantineSpool:
         try:
             while rest:
                 rest = rest[os.write(file, rest) :]
-        except OSError:
+        except Exception:
             # These senders will try again, and must not then be in the quarantine twice.
             with contextlib.suppress(OSError):
                 os.ftruncate(file, self._file_bytes)
