@@ -307,6 +307,8 @@ def bomb():
 
 
 def test_other_mail_passes_a_bomb_which_hides_nothing(opener):
+    opener.close()  # A child that earlier tests have used would look busy at once.
+
     async def both():
         slow = asyncio.create_task(opener.open(bomb()))
         child = await busy_child(opener)
@@ -348,6 +350,7 @@ def test_a_stalled_worker_does_not_take_a_child_that_has_finished_for_stuck():
 
 
 async def test_cancelling_ends_the_child(opener):
+    opener.close()
     slow = asyncio.create_task(opener.open(bomb()))
     child = await busy_child(opener)
     child.suspend()
