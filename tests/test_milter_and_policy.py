@@ -83,6 +83,7 @@ def test_a_bug_outside_scoring_follows_the_failure_setting(on_failure, letter, m
         ({"on_failure": "defer"}, OVERLOADED, "CMRE"),
         ({"refuse_at": "rcpt"}, IDLE, "RE"),
         ({"refuse_at": "rcpt", "dns": {"resolver": "127.0.0.1"}}, IDLE, "RE"),
+        ({"refuse_at": "rcpt", "dns": {"resolver": "127.0.0.1"}}, OVERLOADED, "MRE"),
         ({"mode": "tag", "dns": {"resolver": "127.0.0.1"}}, IDLE, "MBE"),
         ({"mode": "tag"}, THRIFTY, "MBE"),
         ({"mode": "tag", "profiles": {"example.net": {"mode": "enforce"}}}, IDLE, "RBE"),

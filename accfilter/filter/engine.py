@@ -131,6 +131,9 @@ class Engine:
         defers_some = acts and not self._acts_for_all and settings.load.when_full == "defer"
         if defers_some or (acts and site.limits_outgoing):
             steps.add(Rcpt)
+        # Overloaded, a stranger is then deferred before Postfix has looked up any recipient.
+        if site.looks_up and load.is_overloaded:
+            steps.add(Mail)
         if Mode.ENFORCE in site.modes:
             # Overloaded, we object at RCPT, where deferrals go anyway.
             waits = site.waits_for_recipient or load.is_overloaded
