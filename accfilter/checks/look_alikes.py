@@ -111,9 +111,7 @@ def _passes_for(
     guesses += _relatives(host, domain, ours) if is_suspect else ()
     gapped = _with_a_gap(label, ending) if label.isascii() else []
     gaps, itself = _gaps(ours), {label + ending}
-    of_ours = (
-        ours.intersection(guesses).union(*map(gaps.__getitem__, gaps.keys() & gapped)) - itself
-    )
+    of_ours = ours.intersection(guesses).union(*filter(None, map(gaps.get, gapped))) - itself
     if of_ours or memory is None:
         return min(of_ours, default=None)
     return min(set(memory.known_domains(guesses, gapped)) - itself, default=None)

@@ -95,18 +95,16 @@ class Recall:
 
     def is_expected(self, codes: Codes) -> bool:
         """Whether the content should be read before any refusal."""
-        return self.knows_sender and any(
+        return any(
             self._index.facts(subject, codes) & counts for subject, counts, _ in self._envelope
         )
 
     def hangs_on_authentication(self, codes: Codes) -> bool:
         """Whether SPF or DKIM could change what is remembered of the sender."""
         telling = Fact.WRITTEN | Fact.HAM | Fact.UNAUTHENTICATED_SPAM
-        return bool(self._addresses) and any(held & telling for _, held in self._held(codes))
+        return any(held & telling for _, held in self._held(codes))
 
     def reason_to_spare(self, codes: Codes) -> Reason | None:
-        if not (self._envelope or self._cited or self._addresses):
-            return None
         facts = self._index.facts
         for subject, counts, reason in self._envelope:
             if reason and facts(subject, codes) & counts:
@@ -167,7 +165,8 @@ class Recall:
         message = self._message
         if message.stage < BODY or not self.may_be_campaign:
             return set()
-        return message.once(Recall, lambda: campaigns.markers(self._site, self._sender, message))
+        markers = campaigns.markers
+        return message.once(markers, lambda: markers(self._site, self._sender, message))
 
     def word(self, codes: Codes) -> Reason | None:
         """Say why the message should be accepted or tagged, whatever its score."""
@@ -182,8 +181,6 @@ class Recall:
         return self._word_on_sender(codes) if is_authors else None
 
     def _word_on_sender(self, codes: Codes) -> Reason | None:
-        if not (self._addresses or self._cited):
-            return None
         sender = self._sender
         # The author comes first, and stands for the message if anything is known of them.
         address, facts = next(self._held(codes), ("", 0))

@@ -172,5 +172,5 @@ class KeptMessage(NamedTuple):
     """An audit sample, or the start of a delivered message, for the store to keep."""
 
     record: dict[str, Any]
-    """Its verdict's record with the `client_name`. Delivered mail has only the envelope's part."""
+    """Its verdict's record, with all of its `recipients` and the `client_name`."""
     content: bytes

@@ -275,7 +275,6 @@ class Opener:
                 with contextlib.suppress(OSError):
                     os.kill(child.pid, signal.SIGKILL)
                 hearing.cancel()
-                await asyncio.wait(
-                    [hearing]
-                )  # The loop must let go of the socket before it closes.
+                # The loop must let go of the socket before it closes.
+                await asyncio.wait([hearing])
         return bytes(answer).splitlines()

@@ -8,7 +8,6 @@ passes `Kept`. Last it may set `to_sign`, which is answered with `Signed`.
 """
 
 import enum
-import io
 from collections.abc import Callable, Collection, Iterable
 from typing import IO, Any
 
@@ -27,14 +26,13 @@ from accfilter.common.verdict import (
     DELIVERIES,
     REFUSALS,
     Action,
-    KeptMessage,
     Reason,
     ScoredVerdict,
 )
 from accfilter.config.values import Mode
 from accfilter.corpus.extracts import MOST_BYTES_READ
 from accfilter.evidence.signals import LookupResults
-from accfilter.filter import fetching, forwarding, signing, verdicts
+from accfilter.filter import copies, fetching, forwarding, signing, verdicts
 from accfilter.filter.decide import deliverable, joint_mode
 from accfilter.filter.engine import Engine
 from accfilter.filter.events import (
@@ -267,11 +265,11 @@ class FilterSession:
             self._hold_forwards()
             final = self._final
         if final.verdict.is_audited and copy is not None:
-            self._keep_sample(copy)
+            copies.keep_sample(transaction, final.scored, copy)
         is_stopped = final.verdict.action in (Action.REJECT, Action.QUARANTINE)
         withheld = final.scored if is_stopped else self._aside
         if withheld and self.route.keeps_copies and transaction.engine.keeps_copies:
-            record = verdicts.record_for_copy(transaction, withheld)
+            record = copies.record_for(transaction, withheld)
             if held := self.held_forwards:
                 record |= {"recipients": list(held.targets), "forward_to": held.targets}
             self.to_keep = record, copy
@@ -320,7 +318,7 @@ class FilterSession:
             transaction.engine.runtime.observer.decided(self._aside)
         is_delivered = final.verdict.action in DELIVERIES
         if is_delivered and final.verdict.score is not None and self.route.keeps_copies:
-            self._offer_start()
+            copies.offer_start(transaction, final.scored, self._body_start)
         # Mail that is relayed is reported once the next hop has answered too.
         if self.route.relays and is_delivered:
             return final
@@ -372,22 +370,6 @@ class FilterSession:
         return Response(
             scored, decision, transaction.site, results, follows_filter, self.route.only_advises
         )
-
-    def _keep_sample(self, copy: IO[bytes]) -> None:
-        engine = self.transaction.engine
-        if copy.seek(0, io.SEEK_END) <= engine.settings.store.message_size:
-            copy.seek(0)
-            record = verdicts.record_for_copy(self.transaction, self._final.scored)
-            engine.runtime.observer.kept(KeptMessage(record, copy.read()))
-
-    def _offer_start(self) -> None:
-        """Somebody may yet label the message by its id. Under load, mail comes first."""
-        transaction = self.transaction
-        if transaction.engine.settings.store.extract_days and transaction.load.budget >= 1:
-            header = transaction.message.header.block[1:]
-            start = b"%b\n\n%b" % (header, self._body_start[:MOST_BYTES_READ])
-            record = verdicts.envelope_record(transaction, self._final.verdict)
-            transaction.engine.runtime.observer.delivered(KeptMessage(record, start))
 
     def _report(self, response: Response) -> Response:
         observer, action = self.transaction.engine.runtime.observer, response.verdict.action

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from itertools import islice
-from typing import Any
 
 from accfilter.checks.findings import UNSCANNED, Decision, Points, Score
 from accfilter.common.verdict import (
@@ -22,7 +21,6 @@ from accfilter.message.envelope import MAX_FACT_LENGTH
 from accfilter.message.message import BODY, CONNECT, HEADERS, MAIL
 
 MOST_RECORDED_RECIPIENTS = 100
-_FOR_EXTRACTS = ("id", "time", "verdict", "client_ip", "helo", "sender")
 _NOT_JUDGED = UNMARKED | UNSCORED
 
 
@@ -98,19 +96,3 @@ def _stage_of(transaction: Transaction, decision: Decision) -> int | None:
     if decision.action is Action.REJECT and decision.reason in (Reason.RULE, *THREATS):
         return BODY if transaction.message.stage >= HEADERS else MAIL
     return decision.score.stage if decision.score else None
-
-
-def envelope_record(transaction: Transaction, verdict: Verdict) -> dict[str, Any]:
-    """Return as much of a record as an extract needs."""
-    record = {name: getattr(verdict, name) for name in _FOR_EXTRACTS}
-    return record | {"client_name": transaction.message.client_name}
-
-
-def record_for_copy(transaction: Transaction, scored: ScoredVerdict) -> dict[str, Any]:
-    """Add what a release needs. A trap is sent nothing, unless the copy was kept for it."""
-    is_for_traps = scored.verdict.reason is Reason.TRAP
-    recipients = scored.verdict.recipients if is_for_traps else transaction.recipients
-    return scored.as_record() | {
-        "recipients": list(recipients),
-        "client_name": transaction.message.client_name,
-    }
