@@ -89,7 +89,7 @@ def test_doctor_names_a_timer_that_is_off_and_a_job_that_failed(monkeypatch, tmp
         return subprocess.CompletedProcess([], 0 if is_true else 1)
 
     monkeypatch.setattr(systemd, "has_unit_for", lambda config: True)
-    monkeypatch.setattr(timers, "_systemctl", systemctl)
+    monkeypatch.setattr(timers, "systemctl", systemctl)
     assert [found.text for found in timers.check_timers(validated({}), tmp_path)] == [
         "accfilter-digest.timer is off, so no digests are sent",
         "the last run of accfilter-backup failed",

@@ -14,8 +14,12 @@ _READ_MAIL = Path("/etc/systemd/system/accfilter-retrain.service.d/accfilter-mai
 _CAPABILITY_SETTINGS = ("CapabilityBoundingSet", "AmbientCapabilities")
 
 
-def _systemctl(verb: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(["systemctl", verb, _UNIT], capture_output=True, text=True, check=False)
+def systemctl(*words: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(["systemctl", *words], capture_output=True, text=True, check=False)
+
+
+def cause_of(failure: subprocess.CompletedProcess[str]) -> str:
+    return failure.stderr.strip().partition("\n")[0].rstrip(".")
 
 
 def has_unit_for(config: Path) -> bool:
@@ -23,7 +27,7 @@ def has_unit_for(config: Path) -> bool:
         config == SYSTEM_FILE
         and os.geteuid() == 0
         and _BOOTED.is_dir()
-        and _systemctl("cat").returncode == 0
+        and systemctl("cat", _UNIT).returncode == 0
     )
 
 
@@ -35,15 +39,14 @@ def let_retrain_read_mail(is_allowed: bool) -> None:
         write_atomically(_READ_MAIL, f"[Service]\n{''.join(lines)}".encode())
     else:
         _READ_MAIL.unlink(missing_ok=True)
-    subprocess.run(["systemctl", "daemon-reload"], capture_output=True, check=False)
+    systemctl("daemon-reload")
 
 
 def start(restart: bool) -> None:
     """Return once the daemon is ready. It will also start at boot."""
     for verb in ("enable", "restart" if restart else "start"):
-        if (done := _systemctl(verb)).returncode:
-            cause = done.stderr.strip().partition("\n")[0].rstrip(".")
+        if (done := systemctl(verb, _UNIT)).returncode:
             raise AccfilterError(
-                f"cannot start the daemon, so Postfix was not changed: {cause}; "
+                f"cannot start the daemon, so Postfix was not changed: {cause_of(done)}; "
                 "see 'journalctl -u accfilter', and then run 'accfilter init --apply'"
             )

@@ -1,6 +1,5 @@
 """The jobs that systemd runs for a site: switching them on and off, and checking them."""
 
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from accfilter.common.errors import AccfilterError
 from accfilter.config.settings import Settings
 from accfilter.setup import alerts, systemd
 from accfilter.setup.postfix_checks import Finding, fail, ok, warn
+from accfilter.setup.systemd import systemctl
 
 JOBS = {
     "retrain": "nothing retrains",
@@ -19,13 +19,9 @@ JOBS = {
 _TIMERS = [f"accfilter-{job}.timer" for job in JOBS]
 
 
-def _systemctl(*words: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(["systemctl", *words], capture_output=True, text=True, check=False)
-
-
 def _switch(verb: str) -> None:
-    if (done := _systemctl(verb, "--now", *_TIMERS)).returncode:
-        cause = done.stderr.strip().partition("\n")[0].rstrip(".")
+    if (done := systemctl(verb, "--now", *_TIMERS)).returncode:
+        cause = systemd.cause_of(done)
         raise AccfilterError(f"cannot {verb} the timers: {cause}; see that all units are installed")
 
 
@@ -53,13 +49,11 @@ def check_timers(settings: Settings, config: Path | None) -> Iterator[Finding]:
     findings = []
     for job, otherwise in JOBS.items():
         unit = f"accfilter-{job}"
-        if any(
-            _systemctl(test, f"{unit}.timer").returncode for test in ("is-enabled", "is-active")
-        ):
+        if any(systemctl(test, f"{unit}.timer").returncode for test in ("is-enabled", "is-active")):
             fix = f"run: systemctl enable --now {unit}.timer"
             findings.append(warn(f"{unit}.timer is off, so {otherwise}", fix))
         # A retrain keeps its own record, which tells a failure from a model that was turned down.
-        if job != "retrain" and _systemctl("is-failed", f"{unit}.service").returncode == 0:
+        if job != "retrain" and systemctl("is-failed", f"{unit}.service").returncode == 0:
             fix = f"see 'journalctl -u {unit}', and then run: systemctl start {unit}"
             findings.append(fail(f"the last run of {unit} failed", fix))
     yield from findings or [
