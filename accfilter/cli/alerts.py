@@ -35,7 +35,7 @@ def alerts_command(
         alerts.remember_route(settings)
     except ConfigError as error:
         named = state_dir or os.environ.get("STATE_DIRECTORY")  # systemd sets it.
-        folder = Path(named) if named else options.store_place(config, None)[0]
+        folder = options.state_folder(config, named)
         settings, trouble = alerts.settings_despite(error, folder)
         known.append(trouble)
     if test:

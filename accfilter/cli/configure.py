@@ -9,7 +9,7 @@ import click
 import yaml
 
 from accfilter.cli import options, output
-from accfilter.cli.control import require_no_restart
+from accfilter.cli.control import checked, require_no_restart
 from accfilter.common.errors import AccfilterError, ConfigError
 from accfilter.common.files import require_writable, write_atomically
 from accfilter.config.file import find_file
@@ -19,11 +19,7 @@ from accfilter.daemon import control
 
 
 def _from_daemon(state_dir: Path, command: str) -> control.Answer:
-    for answer in control.ask(state_dir, command):
-        if "error" in answer:
-            raise AccfilterError(f"the daemon answered: {answer['error']}")
-        return answer
-    raise AccfilterError(f"no daemon is running on {state_dir}; start it, or give its --config")
+    return next(checked(control.ask(state_dir, command), state_dir))
 
 
 @click.command("show")
@@ -32,7 +28,7 @@ def _from_daemon(state_dir: Path, command: str) -> control.Answer:
 @options.site
 def show(with_defaults: bool, as_json: bool, config: Path | None, state_dir: str | None) -> None:
     """Print the settings in force, from the running daemon. Secrets are hidden."""
-    folder = Path(state_dir) if state_dir else options.store_place(config, None)[0]
+    folder = options.state_folder(config, state_dir)
     tree = _from_daemon(folder, "config")["all" if with_defaults else "changed"]
     text = (
         json.dumps(tree) if as_json else yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
@@ -61,7 +57,7 @@ def set_(key: str, values: Sequence[str], config: Path | None) -> None:
 def mode_command(mode: str | None, config: Path | None) -> None:
     """Change the mode, in the config and in the running daemon, or print the one in force."""
     if mode is None:
-        output.say(_from_daemon(options.store_place(config, None)[0], "status")["mode"])
+        output.say(_from_daemon(options.state_folder(config), "status")["mode"])
         return
     for answer in _write_and_reload(config, "mode", mode):
         if answer["mode"] != mode:
@@ -78,10 +74,8 @@ def _write_and_reload(named: Path | None, key: str, value: str | list[str]) -> l
     if (config := find_file(named)) is None or not config.is_file():
         raise AccfilterError("there is no config; run 'accfilter init', or give --config")
     require_writable(config.resolve())
-    state_dir, edited = (
-        options.store_place(config, None)[0],
-        config_edits.with_values(config, {key: value}),
-    )
+    state_dir = options.state_folder(config)
+    edited = config_edits.with_values(config, {key: value})
     # It is tried beside the config, since paths in it may be relative.
     with tempfile.NamedTemporaryFile(dir=config.parent, prefix=f".{config.name}.") as trial:
         trial.write(edited)

@@ -1,6 +1,7 @@
 """Asking the running daemon: `status` and `reload`."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,17 @@ from accfilter.common.errors import AccfilterError
 from accfilter.daemon import control
 
 
-def _show(answers: list[dict[str, Any]], state_dir: Path, as_json: bool = False) -> None:
+def checked(answers: list[control.Answer], state_dir: Path) -> Iterator[control.Answer]:
     if not answers:
         raise AccfilterError(f"no daemon is running on {state_dir}; start it, or give its --config")
     for answer in answers:
         if "error" in answer:
             raise AccfilterError(f"the daemon answered: {answer['error']}")
+        yield answer
+
+
+def _show(answers: list[dict[str, Any]], state_dir: Path, as_json: bool = False) -> None:
+    for answer in checked(answers, state_dir):
         if as_json:
             click.echo(json.dumps(answer))
             continue
@@ -37,7 +43,7 @@ def _show(answers: list[dict[str, Any]], state_dir: Path, as_json: bool = False)
 @options.site
 def status_command(as_json: bool, config: Path | None, state_dir: str | None) -> None:
     """Ask the running daemon how it is."""
-    folder = Path(state_dir) if state_dir else options.store_place(config, None)[0]
+    folder = options.state_folder(config, state_dir)
     _show(control.ask(folder, "status"), folder, as_json)
 
 
@@ -45,7 +51,7 @@ def status_command(as_json: bool, config: Path | None, state_dir: str | None) ->
 @options.site
 def reload_command(config: Path | None, state_dir: str | None) -> None:
     """Have the daemon read its settings and model again, and say whether it did."""
-    folder = Path(state_dir) if state_dir else options.store_place(config, None)[0]
+    folder = options.state_folder(config, state_dir)
     answers = control.reload(folder)
     _show(answers, folder)
     require_no_restart(answers)

@@ -161,6 +161,11 @@ def store_place(config: Path | None, state_dir: str | None) -> tuple[Path, bool]
     return file.store_place(file.find_file(config), state_dir)
 
 
+def state_folder(config: Path | None, state_dir: str | None = None) -> Path:
+    """A folder that is named needs no config, so the daemon can be asked while that is broken."""
+    return Path(state_dir) if state_dir else store_place(config, None)[0]
+
+
 def store_to_read(config: Path | None, state_dir: str | None) -> "Store":
     from accfilter.state.store.sqlite import SqliteStore
 
