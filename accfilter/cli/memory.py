@@ -21,10 +21,6 @@ from accfilter.state.store.contract import Label, Store
 from accfilter.state.store.query import looks_like_id
 
 
-def _users(settings: Settings) -> Users:
-    return Users.of(settings)
-
-
 class _ListsByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         is_named = bool(args) and (not args[0].startswith("-") or args[0] in ctx.help_option_names)
@@ -72,7 +68,7 @@ def _labels_of(store: Store, settings: Settings, user: str | None) -> list[Label
     rows = store.labels.rows()
     if user is None:
         return rows
-    users = _users(settings)
+    users = Users.of(settings)
     names = users.names_for(user)
     # A bare login's labels may have been kept under its address.
     is_login = "@" not in names[0]
@@ -146,7 +142,7 @@ def memory_command(
     term = bare(term or "")
     if bool(sent) == bool(term or (forget and user)) or (sent and forget):
         raise click.UsageError("give an address, or --forget with --user, or else --sent")
-    names = [] if user is None else _users(settings).names_for(user)
+    names = [] if user is None else Users.of(settings).names_for(user)
     if sent:
         learn_sent_folders(settings, sent, names[0] if names else "", is_named=True)
         return
