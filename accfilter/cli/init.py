@@ -1,4 +1,4 @@
-"""`accfilter init`: a model, a config, and the changes to Postfix and Dovecot."""
+"""`accfilter init`: its flags, and a new site's model and config."""
 
 import contextlib
 import os
@@ -8,34 +8,23 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
-from accfilter.cli import options, output
-from accfilter.cli.control import require_no_restart
+from accfilter.cli import connection, options, output
 from accfilter.cli.memory import learn_sent_folders
 from accfilter.cli.train import mailboxes_and_options, train_and_report, training_options
-from accfilter.common.errors import AccfilterError, ConfigError, MailboxError, NoMailError
-from accfilter.common.files import make_folder, require_writable, write_atomically
+from accfilter.common.errors import AccfilterError, MailboxError, NoMailError
+from accfilter.common.files import make_folder, require_writable
 from accfilter.config.file import find_file
 from accfilter.config.loading import load_settings, validated
-from accfilter.config.settings import Settings
-from accfilter.daemon import control
 from accfilter.model import container, modelfile
 from accfilter.setup import (
     antivirus,
     block_lists,
     config_edits,
-    dovecot_change,
-    dovecot_delivery,
     dovecot_recipes,
     plan,
-    postfix_change,
-    systemd,
-    timers,
 )
 from accfilter.setup.postconf import Postconf
-from accfilter.setup.postfix_change import Files
-from accfilter.setup.postfix_recipes import TRANSPORT, Addresses
 from accfilter.state.store import models
 
 _NEXT_MODE = {
@@ -47,7 +36,6 @@ _NEXT_MODE = {
     "enforce": """It starts in enforce mode. See what it does: accfilter history --summary{flag}""",
 }
 _LIST_NAME = click.Choice([*block_lists.OFFERS, "none"], case_sensitive=False)
-_FOR_AN_EXISTING_SITE = {"route", "mode", "lists", "trusted", "config", "state_dir", "apply"}
 
 
 @click.command("init")
@@ -111,20 +99,20 @@ def init_command(
         return
     config, new_state_dir = plan.places(config, state_dir)
     if undo:
-        _undo(config)
+        connection.undo(config)
         return
     postfix = _postfix()
     if apply and postfix is None:
         raise AccfilterError("--apply needs Postfix on this host")
     if print_postfix:
-        _print_postfix(route, postfix, config)
+        connection.print_postfix(route, postfix, config)
     elif postfix and apply and config.exists() and not force:
         if zones := [block_lists.OFFERS[name].zone for name in lists if name != "none"]:
             raise AccfilterError(
                 f"{config} exists; run 'accfilter config set dns.lists {' '.join(zones)}', with any "
                 "lists that you have, and then 'accfilter doctor', which probes them"
             )
-        _apply_to_existing(route, mode, given["trusted"], postfix, config, state_dir)
+        connection.apply_to_existing(route, mode, given["trusted"], postfix, config, state_dir)
     else:
         _refuse_to_replace(config, new_state_dir / "site.model", force)
         route, mode = route or "milter", mode or "observe"
@@ -137,30 +125,6 @@ def _postfix() -> Postconf | None:
     except AccfilterError as error:
         output.note(f"Warning: {error}. If Postfix has milters or restrictions already, keep them.")
         return None
-
-
-def _change(route: str, postfix: Postconf, settings: Settings | None = None) -> Files:
-    addresses, listeners = Addresses.free_in(postfix), {route}
-    if settings:
-        addresses = addresses.as_in(settings)
-        listeners |= {name for name in ("milter", "policy") if getattr(settings, name)}
-    return postfix_change.connected(route, addresses, postfix, listeners)
-
-
-def _lines(route: str, postfix: Postconf | None, settings: Settings | None = None) -> str:
-    if postfix is None:
-        return postfix_change.shipped_description(route)
-    return postfix_change.description(postfix, _change(route, postfix, settings))
-
-
-def _print_postfix(route: str | None, postfix: Postconf | None, config: Path) -> None:
-    settings = load_settings(config) if os.access(config, os.R_OK) else None
-    routes = plan.routes_of(settings) if settings else []
-    route = route or [*routes, "milter"][0]
-    click.echo(_lines(route, postfix, settings if route in routes else None))
-    if route not in routes:
-        click.echo("\n# These go with the following in accfilter's config:")
-        click.echo("\n".join(f"#   {line}" for line in plan.settings_for(route, postfix)))
 
 
 def _refuse_to_replace(config: Path, model: Path, force: bool) -> None:
@@ -183,7 +147,7 @@ def _new_site(
 ) -> None:
     from accfilter.training.readiness import readiness  # It loads the trainer, which is slow.
 
-    lines, model_path = _lines(route, postfix), state_dir / "site.model"
+    lines, model_path = connection.lines_for(route, postfix), state_dir / "site.model"
     mailboxes, recipe = mailboxes_and_options(given | _mail(given))
     make_folder(config.parent, 0o755)
     require_writable(config)
@@ -213,7 +177,7 @@ def _new_site(
 Wrote {model_path} and {config}.
 {plan.exempt_networks(settings)}
 
-1. {"The daemon is started below." if apply and _has_unit(route, config) else to_start}
+1. {"The daemon is started below." if apply and connection.has_unit(route, config) else to_start}
 
 2. {"Postfix is told below." if apply else by_hand}
 
@@ -236,8 +200,8 @@ can be labelled by its id, and of labelled mail for {settings.store.example_days
 attachments of either. See docs/storage.md."""
     )
     if postfix and apply:
-        dovecot = _confirm(lines, settings, postfix, config)
-        _connect(route, config, dovecot, restart=True)
+        dovecot = connection.confirm(lines, settings, postfix, config)
+        connection.connect(route, config, dovecot, restart=True)
 
 
 def _ask_for_lists() -> tuple[str, ...]:
@@ -291,128 +255,3 @@ def _copy_starter(path: Path) -> None:
     )
     if had_model and models.previous_of(path).exists():
         output.say("'accfilter model rollback' brings back the model that was there.")
-
-
-def _apply_to_existing(
-    route: str | None,
-    mode: str | None,
-    trusted: tuple[str, ...],
-    postfix: Postconf,
-    config: Path,
-    state_dir: Path | None,
-) -> None:
-    settings = load_settings(config)
-    routes = plan.routes_of(settings)
-    route = route or [*routes, "milter"][0]
-    if route not in routes:
-        lines = ", ".join(map(repr, plan.settings_for(route, postfix)))
-        raise AccfilterError(f"{config} is not for the route {route}; set {lines} there first")
-    if state_dir and state_dir.resolve() != settings.state_dir.resolve():
-        raise AccfilterError(f"{config} has its state in {settings.state_dir}, not in {state_dir}")
-    _refuse_training_flags(config)
-    values: dict[str, str | list[str]] = {}
-    if mode and mode != settings.mode:
-        values["mode"] = mode
-    if set(trusted) - set(settings.trusted):
-        values["trusted"] = list(dict.fromkeys([*settings.trusted, *trusted]))
-    if route in ("milter", "policy") and postfix.offers_auth and settings.refuse_at != "rcpt":
-        values["refuse_at"] = "rcpt"
-    if not settings.postfix:
-        values["postfix"] = str(postfix.folder)
-    if not settings.reinject:
-        values["reinject"] = str(Addresses.free_in(postfix).as_in(settings).reinject)
-    edited = config_edits.with_values(config, values) if values else None
-    changes = "".join(f"In {config}, {key}: {value}\n\n" for key, value in values.items())
-    dovecot = _confirm(changes + _lines(route, postfix, settings), settings, postfix, config)
-    if edited:
-        write_atomically(config.resolve(), edited)
-        settings = load_settings(config)
-    _connect(route, config, dovecot, restart=False)
-    output.say(plan.exempt_networks(settings))
-
-
-def _refuse_training_flags(config: Path) -> None:
-    context = click.get_current_context()
-    unused = [
-        parameter.opts[0]
-        for parameter in context.command.params
-        if parameter.name not in _FOR_AN_EXISTING_SITE
-        and context.get_parameter_source(parameter.name or "") is ParameterSource.COMMANDLINE
-    ]
-    if unused:
-        raise AccfilterError(
-            f"{config} exists, so --apply does not train, and cannot use {', '.join(unused)}; "
-            "leave that out, or give it to 'accfilter train'"
-        )
-
-
-def _has_unit(route: str, config: Path) -> bool:
-    # In front, the daemon needs a capability that its unit lacks, and Postfix's port.
-    return route != "front" and systemd.has_unit_for(config)
-
-
-def _confirm(
-    lines: str, settings: Settings, postfix: Postconf, config: Path
-) -> dovecot_change.Change | None:
-    """Show the whole change, and return Dovecot's part of it."""
-    try:
-        dovecot = dovecot_change.planned(settings, postfix)
-        about_dovecot = dovecot_change.description(dovecot, postfix, config)
-    except AccfilterError as error:
-        dovecot, about_dovecot = None, f"Nothing here will file spam into Junk: {error}."
-    click.echo(f"\n{lines}\n\n{about_dovecot}\n")
-    if _has_terminal():
-        click.confirm("Make this change?", default=True, abort=True)
-    return dovecot
-
-
-def _connect(
-    route: str, config: Path, dovecot: dovecot_change.Change | None, restart: bool
-) -> None:
-    if dovecot:
-        restart |= not dovecot.spool.exists()
-        dovecot_change.prepare(dovecot, load_settings(config), config)
-    settings = load_settings(config)
-    # The daemon comes first, since Postfix defers mail for a proxy that is down.
-    if answers := control.reload(settings.state_dir):
-        output.say(f"The daemon has read the config, and is in {answers[0]['mode']} mode.")
-    if _has_unit(route, config):
-        systemd.start(restart or any(answer.get("needs_restart") for answer in answers))
-        output.say("Started the daemon, which also starts at boot.")
-    else:
-        require_no_restart(answers)
-    # Training may have taken minutes, in which the files could have been edited.
-    postfix = Postconf.read()
-    has_changed = _change(route, postfix, settings).write(postfix.folder)
-    reloaded = " and reloaded it" * postfix_change.reload_postfix()
-    done = "Changed Postfix" if has_changed else "Found Postfix connected"
-    output.say(f"{done}{reloaded}. 'accfilter init --undo' takes that back.")
-    if _has_unit(route, config):
-        output.say(timers.enable(settings))
-    if dovecot:
-        dovecot_change.apply(dovecot, postfix, settings.flag_header)
-        output.say(f"Dovecot now files spam into {dovecot.dovecot.junk}, and reports users' moves.")
-
-
-def _undo(config: Path) -> None:
-    postfix, addresses = Postconf.read(), Addresses()
-    try:
-        addresses = addresses.as_in(load_settings(config)) if config.exists() else addresses
-    except ConfigError as error:
-        output.note(f"Warning: only the usual ports are looked for: {error}")
-    files = postfix_change.disconnected(addresses, postfix)
-    dovecot_delivery.disconnect(files)
-    left = postfix_change.remaining(addresses, files)
-    if files.write(postfix.folder):
-        is_running = postfix_change.reload_postfix()
-        if is_running and any(service.name == TRANSPORT for service in postfix.services):
-            postfix_change.requeue_waiting_mail()
-        output.say(f"Took the change back{' and reloaded Postfix' * is_running}.")
-    elif not left:
-        output.say("Postfix's files have no line of accfilter's.")
-    if dovecot_change.undo(postfix, config):
-        output.say("Took accfilter out of Dovecot.")
-    if systemd.has_unit_for(config):
-        output.say(timers.disable())
-    if left:
-        raise AccfilterError(f"accfilter is still in {', '.join(left)}; take it out there by hand")
