@@ -12,6 +12,7 @@ from accfilter.common.errors import AccfilterError
 from accfilter.common.networks import NetworkSet, comparable
 from accfilter.console import list_preview, lists, site_policy, wording
 from accfilter.console.message_pages import records_of
+from accfilter.console.search_page import MOST_CHOSEN
 from accfilter.console.undoing import log_change, one_at_a_time, take_back
 from accfilter.console.visit import NOT_FOUND, RefusedError, Steps, Visit
 from accfilter.corpus.stored import recover
@@ -25,7 +26,6 @@ from accfilter.state.store.events import What
 from accfilter.state.store.kept import kept_message
 from accfilter.state.store.query import Record
 
-MOST_CHOSEN = 1000
 _LOG_PAGE = 200
 _LISTS = {"allow": "allow", "block": "deny"}
 _UNCONFIRMED = (

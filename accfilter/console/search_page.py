@@ -13,7 +13,7 @@ from accfilter.console.visit import Visit
 from accfilter.state.store.query import ANY_THREAT, Query
 
 PERIODS = {"hour": 3600, "day": 86_400, "week": 7 * 86_400, "month": 30 * 86_400}
-_MOST_SELECTED = 1000
+MOST_CHOSEN = 1000
 
 
 def _query(given: dict[str, str], before: str) -> Query:
@@ -34,7 +34,7 @@ def _query(given: dict[str, str], before: str) -> Query:
 
 def search(visit: Visit) -> web.Response:
     given = {name: visit.asked(name)[:300] for name in ("q", "action", "threat", "period", "day")}
-    most = _MOST_SELECTED if visit.asked("all") else PAGE
+    most = MOST_CHOSEN if visit.asked("all") else PAGE
     try:
         matches = found(visit, _query(given, visit.asked("before")), given["q"])
         rows = list(itertools.islice(matches, most + 1))
