@@ -11,8 +11,7 @@ from aiohttp import web
 
 from accfilter.config.settings import Settings
 from accfilter.console import running
-from accfilter.console.review_pages import SPANS
-from accfilter.console.search_page import PERIODS
+from accfilter.console.search_page import PERIODS, SPANS, span_asked
 from accfilter.console.visit import Site, Visit
 from accfilter.setup.doctor import examine
 from accfilter.setup.postfix_checks import Finding
@@ -65,7 +64,7 @@ def overview(visit: Visit) -> web.Response:
     if not visit.person.is_postmaster:
         return visit.redirect("/messages")
     store, now = visit.store, time.time()
-    period = visit.asked("period") if visit.asked("period") in SPANS else "day"
+    period = span_asked(visit, "day")
     outcomes = {span: _outcomes(visit, span) for span in SPANS}
     actions: dict[str, Counter[str]] = {span: Counter() for span in SPANS}
     refused_at: Counter[str] = Counter()

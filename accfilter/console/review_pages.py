@@ -9,7 +9,7 @@ from accfilter.common.points import AT_THRESHOLD, points_of
 from accfilter.common.verdict import DANGERS
 from accfilter.console import running
 from accfilter.console.message_pages import with_state
-from accfilter.console.search_page import PERIODS
+from accfilter.console.search_page import PERIODS, SPANS, span_asked
 from accfilter.console.visit import Visit
 from accfilter.message.envelope import domain_of
 from accfilter.state.memory import going_live
@@ -17,7 +17,6 @@ from accfilter.state.store.events import What, events_of
 from accfilter.state.store.query import Query, Record
 
 _TO_REVIEW, _RECENT, _MOST_LISTED = 40, 2000, 200
-SPANS = ("day", "week", "month")
 
 
 def _is_settled(record: Record) -> bool:
@@ -46,7 +45,7 @@ def review(visit: Visit) -> web.Response:
 
 
 def go_live(visit: Visit) -> web.Response:
-    period = visit.asked("period") if visit.asked("period") in SPANS else "week"
+    period = span_asked(visit, "week")
     query = Query(since=time.time() - PERIODS[period])
     stopped = visit.store.history.summary(Query(since=query.since, would_reject=True))
     return visit.page(

@@ -13,7 +13,12 @@ from accfilter.console.visit import Visit
 from accfilter.state.store.query import ANY_THREAT, Query
 
 PERIODS = {"hour": 3600, "day": 86_400, "week": 7 * 86_400, "month": 30 * 86_400}
+SPANS = ("day", "week", "month")
 MOST_CHOSEN = 1000
+
+
+def span_asked(visit: Visit, default: str) -> str:
+    return visit.asked("period") if visit.asked("period") in SPANS else default
 
 
 def _query(given: dict[str, str], before: str) -> Query:

@@ -10,8 +10,7 @@ from aiohttp import web
 from accfilter.common.errors import AccfilterError
 from accfilter.console import wording
 from accfilter.console.message_pages import records_of, with_state
-from accfilter.console.review_pages import SPANS
-from accfilter.console.search_page import PERIODS
+from accfilter.console.search_page import PERIODS, SPANS, span_asked
 from accfilter.console.visit import RefusedError, Visit
 from accfilter.setup import retraction
 from accfilter.state.memory.fingerprints import Fingerprint
@@ -65,7 +64,7 @@ def _campaign_of(visit: Visit, record: Record, campaigns: list[Campaign]) -> Cam
 
 
 def show(visit: Visit) -> web.Response:
-    period = visit.asked("period") if visit.asked("period") in SPANS else "week"
+    period = span_asked(visit, "week")
     history, since = visit.store.history, time.time() - PERIODS[period]
     reports = {
         key: users
