@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 
 import uvloop
 
@@ -26,3 +27,10 @@ def test_it_answers_though_another_thread_opens_a_file_as_it_starts(tmp_path, st
     uvloop.run(ask())
     assert answers == [{"mode": "tag"}]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_model_that_cannot_be_loaded_counts_as_a_failed_reload(serve, model_path, tmp_path):
+    daemon = serve(milter=True, model=shutil.copy(model_path, tmp_path / "site.model"))
+    (tmp_path / "site.model").write_text("Cut short.")
+    assert "error" in control.ask(daemon.state_dir, "reload-model")[0]
+    assert daemon.metric("reloads_total", result="failed") == 1

@@ -157,6 +157,7 @@ class Supervisor:
                 model = await asyncio.to_thread(modelfile.load, coordinator.snapshot.settings.model)
             except AccfilterError as error:
                 coordinator.log.event("reload_failed", f"keeping the old model: {error}")
+                coordinator.metrics.add("reloads_total", "failed")
                 return {"error": str(error)}
             coordinator.adopt(coordinator.snapshot._replace(model=model))
             self._log_serving("reloaded")
