@@ -8,8 +8,9 @@ import subprocess
 import pytest
 
 from accfilter.common.errors import AccfilterError
+from accfilter.config.file import read_tree
 from accfilter.config.loading import load_settings
-from accfilter.setup import dovecot_change, dovecot_recipes
+from accfilter.setup import config_edits, dovecot_change, dovecot_recipes
 from accfilter.setup.dovecot_recipes import Doveconf
 from accfilter.setup.filing_checks import check_filing
 from accfilter.state.store import correction_spool, open_store
@@ -100,11 +101,26 @@ def _retracts(office, daemon, settings):
     assert spam_examples() == 1
 
 
-@pytest.mark.parametrize("name", ["filing.sieve", "accfilter-deliver"])
-def test_what_dovecot_cannot_use_is_not_kept(name, office, monkeypatch):
+@pytest.mark.parametrize("text", ["mode: tag\n", "{mode: tag}\n"])
+def test_undoing_leaves_a_value_that_the_postmaster_has_set_since(text, tmp_path):
+    (config := tmp_path / "c.yaml").write_text(text)
+    ours = {"learning.spool": "/var/spool/ours", "learning.ham": ["/var/ours"]}
+    config.write_bytes(config_edits.with_marked_lines(config, ours))
+    config.write_bytes(config_edits.with_values(config, {"learning.ham": ["/var/theirs"]}))
+    left = read_tree(config_edits.without_marked_lines(config), "c.yaml")
+    assert left == {"mode": "tag", "learning": {"ham": ["/var/theirs"]}}
+
+
+@pytest.mark.parametrize(
+    ("name", "shell"),
+    [("filing.sieve", "sh"), ("accfilter-deliver", "sh"), ("accfilter-deliver", "missing")],
+)
+def test_what_dovecot_cannot_use_is_not_kept(name, shell, office, monkeypatch):
     shipped = dovecot_recipes._shipped
     monkeypatch.setattr(
-        dovecot_recipes, "_shipped", lambda n: "#!/bin/sh\nexit 75" if n == name else shipped(n)
+        dovecot_recipes,
+        "_shipped",
+        lambda n: f"#!/bin/{shell}\nexit 75" if n == name else shipped(n),
     )
     before = office.files()[-1]
     with pytest.raises(AccfilterError, match="Dovecot was left as it was"):

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -166,6 +167,14 @@ def _path(parent: Key, label: str) -> Key:
     if section in _HOLD_NAMES or not rest:
         return (label,)
     return (first, *_path((*parent, first), rest))
+
+
+def set_in(tree: dict[str, Any], key: Sequence[str], value: object) -> None:
+    for section in key[:-1]:
+        if not isinstance(tree.get(section), dict):
+            tree[section] = {}
+        tree = tree[section]
+    tree[key[-1]] = value
 
 
 def _merge(tree: dict[Any, Any], more: dict[Any, Any]) -> Key:

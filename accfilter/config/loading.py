@@ -17,7 +17,7 @@ from pydantic_core import ErrorDetails
 from accfilter.common.errors import ConfigError
 from accfilter.config.conditions import Conditions
 from accfilter.config.dns import DnsList
-from accfilter.config.file import Key, parse, read_file, variable_for
+from accfilter.config.file import Key, parse, read_file, set_in, variable_for
 from accfilter.config.lists import Profile
 from accfilter.config.removed import REMOVED
 from accfilter.config.rules import Rule
@@ -46,17 +46,11 @@ def load_settings(file: Path | None = None, flags: Mapping[str, Any] | None = No
     folders = dict.fromkeys((str(key[-1]) for key in origins), folder)
 
     def override(name: str, value: Any, origin: str) -> None:
-        *sections, last = key = tuple(name.split("."))
-        branch = tree
-        for section in sections:
-            if not isinstance(branch.get(section), dict):
-                branch[section] = {}
-            branch = branch[section]
-        branch[last] = value
+        set_in(tree, key := tuple(name.split(".")), value)
         for stale in [known for known in origins if known[: len(key)] == key]:
             del origins[stale]
         origins[key] = origin
-        folders.pop(last, None)
+        folders.pop(key[-1], None)
 
     for name, _ in fields():
         if text := os.environ.get(variable_for(name)):

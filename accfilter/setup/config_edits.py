@@ -13,7 +13,7 @@ import yaml
 
 from accfilter.common.errors import AccfilterError
 from accfilter.common.files import write_atomically
-from accfilter.config.file import read_tree
+from accfilter.config.file import read_tree, set_in
 
 _MARK = "  # Added by 'accfilter init' for Dovecot."
 
@@ -38,13 +38,7 @@ def with_values(config: Path, values: Mapping[str, str | list[str]]) -> bytes:
     data = config.read_bytes()
     wanted = read_tree(data, str(config))
     for key, value in values.items():
-        *sections, last = key.split(".")
-        branch = wanted
-        for section in sections:
-            if not isinstance(branch.get(section), dict):
-                branch[section] = {}
-            branch = branch[section]
-        branch[last] = value
+        set_in(wanted, key.split("."), value)
     try:
         text = data.decode()
         for key, value in values.items():
@@ -96,7 +90,9 @@ def _with_value(text: str, key: str, value: object) -> str:
             # A list of `- ` lines ends only at the next key, after that key's comments.
             is_block = isinstance(old, yaml.SequenceNode) and not old.flow_style
             end = (old.value[-1] if is_block else old).end_mark.index
-            return f"{text[: label.end_mark.index]}: {value}{text[end:]}"
+            # The value is now the postmaster's, so `init --undo` must not take it for ours.
+            rest = re.sub(rf"\A(,?){re.escape(_MARK)}", r"\1", text[end:])
+            return f"{text[: label.end_mark.index]}: {value}{rest}"
     if isinstance(top, yaml.MappingNode) and top.flow_style:
         start = top.start_mark.index + 1
         return f"{text[:start]}{key}: {value}, {text[start:]}"

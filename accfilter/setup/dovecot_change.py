@@ -181,7 +181,7 @@ def _restored_on_failure(paths: list[Path], folder: Path) -> Iterator[None]:
     had_folder = folder.exists()
     try:
         yield
-    except AccfilterError as error:
+    except (AccfilterError, OSError) as error:
         for path, data in before.items():
             if data is None:
                 path.unlink(missing_ok=True)
